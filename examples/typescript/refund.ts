@@ -1,5 +1,5 @@
 import { createInterface } from "node:readline/promises";
-import { Client, ToolError, tool } from "turnwire";
+import { type Approval, Client, ToolError, tool } from "turnwire";
 import { z } from "zod";
 
 const refund = tool({
@@ -15,24 +15,19 @@ const refund = tool({
   },
 });
 
-async function askAPerson(question: string): Promise<boolean> {
+async function onApproval({ arguments: { order, cents }, reason }: Approval): Promise<boolean> {
   const terminal = createInterface({ input: process.stdin, output: process.stdout });
-  const answer = await terminal.question(`${question} [y/N] `);
+  const answer = await terminal.question(`Refund ${cents} cents on order ${order} (${reason})? [y/N] `);
   terminal.close();
   return answer === "y";
 }
 
 const client = new Client(process.argv[2] ?? "127.0.0.1:7420");
 try {
-  const run = await client.run("Refund 4250 cents on order 9007199254740993.", { tools: [refund] });
-  for await (const { kind } of run) {
-    if (kind.case !== "approvalRequested") continue;
-    const { approvalId, toolName, argumentsJson, reason } = kind.value;
-    if (await askAPerson(`Allow ${toolName} ${argumentsJson} (${reason})?`)) await run.approve(approvalId);
-    else await run.deny(approvalId, "Not this time.");
-  }
-  const { text, receipt } = await run.result();
-  console.log(receipt.error?.message ?? text);
+  const run = await client.run("Refund 4250 cents on order 9007199254740993.", { tools: [refund], onApproval });
+  for await (const text of run.text()) process.stdout.write(text);
+  console.log();
+  (await run.result()).raiseForFailure();
 } finally {
   await client.close();
 }

@@ -215,12 +215,12 @@ async function serve(request: Line): Promise<object | undefined> {
       return { text: (await client.blob(request.session_id, request.blob_id)).toString() };
     case "messages": {
       const sequences = [];
-      for await (const { sequence } of client.messages(request.session_id)) sequences.push(Number(sequence));
+      for await (const { sequence } of client.listMessages(request.session_id)) sequences.push(Number(sequence));
       return { sequences };
     }
     case "effects": {
       const ids = [];
-      for await (const { callId } of client.effects({ toolName: request.tool_name, key: request.key }))
+      for await (const { callId } of client.listEffects({ toolName: request.tool_name, key: request.key }))
         ids.push(callId);
       return { call_ids: ids };
     }

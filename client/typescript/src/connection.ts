@@ -1,20 +1,22 @@
 /** Requests that outlive a broken connection: what is tried again, and for how long. */
 
-import { setTimeout as sleep } from "node:timers/promises";
 import type { SecureContextOptions } from "node:tls";
 import { type CallOptions, type Client, Code, ConnectError, createClient, type Interceptor } from "@connectrpc/connect";
-import { createGrpcTransport } from "@connectrpc/connect-node";
 import { context, propagation } from "@opentelemetry/api";
+import { Backoff } from "./backoff.js";
 import { clientClosed, TurnwireError } from "./errors.js";
 import * as pb from "./gen/index.js";
+import { Pool } from "./pool.js";
 import { Sessions } from "./sessions.js";
 
 const CONNECT_TIMEOUT_MS = 10_000;
 const TOKEN_TIMEOUT_MS = 10_000;
 const QUICK_CALL_MS = 60_000;
 const PING = { pingIntervalMs: 10_000, pingTimeoutMs: 10_000 };
-/** How Node and proxies report a broken connection. An error from the server itself has a reason. */
-const BROKEN = new Set([Code.Canceled, Code.Internal, Code.Unknown, Code.DeadlineExceeded, Code.Aborted]);
+const failuresToConnect = new WeakSet<object>();
+
+type Paged = { nextPageToken: string };
+type PagedMethod<Request, Page> = (request: Request, options: CallOptions) => Promise<Page>;
 
 /** Any of them ends a request, with its reason as the error. */
 export type Signals = (AbortSignal | undefined)[];
@@ -40,14 +42,14 @@ export interface Stubs {
   storedAgent: Client<typeof pb.StoredAgentService>;
 }
 
-/** One HTTP/2 connection after another, to one server. */
+/** Sends requests to one server, and tries them again while it cannot be reached. */
 export class Connection {
   readonly address: string;
   readonly options: ClientOptions;
   readonly stubs: Stubs;
   /** Until the server has been reached once, a failure to connect is an error at once. */
   reached = false;
-  readonly #sessions: Sessions;
+  readonly #pool: Pool;
   readonly #operations = new Set<AbortController>();
   #closed = false;
 
@@ -60,32 +62,56 @@ export class Connection {
     const baseUrl = `${options.tls ? "https" : "http"}://${address}`;
     const tls = typeof options.tls === "object" ? options.tls : {};
     // In megabytes. Past its default of 10, Node refuses new streams while a large result is being sent.
-    this.#sessions = new Sessions(baseUrl, PING, { ...tls, maxSessionMemory: 1024 });
-    const transport = createGrpcTransport({ baseUrl, sessionManager: this.#sessions, interceptors: [this.#prepare] });
+    const newSessions = () => new Sessions(baseUrl, PING, { ...tls, maxSessionMemory: 1024 });
+    this.#pool = new Pool(newSessions, (sessions) => this.#prepare(sessions));
     this.stubs = {
-      agent: createClient(pb.AgentService, transport),
-      tool: createClient(pb.ToolService, transport),
-      session: createClient(pb.SessionService, transport),
-      user: createClient(pb.UserService, transport),
-      workflow: createClient(pb.WorkflowService, transport),
-      admin: createClient(pb.AdminService, transport),
-      storedAgent: createClient(pb.StoredAgentService, transport),
+      agent: createClient(pb.AgentService, this.#pool),
+      tool: createClient(pb.ToolService, this.#pool),
+      session: createClient(pb.SessionService, this.#pool),
+      user: createClient(pb.UserService, this.#pool),
+      workflow: createClient(pb.WorkflowService, this.#pool),
+      admin: createClient(pb.AdminService, this.#pool),
+      storedAgent: createClient(pb.StoredAgentService, this.#pool),
     };
+  }
+
+  get isClosed(): boolean {
+    return this.#closed;
   }
 
   /** The address is that of something other than gRPC, so trying again is no use. */
   get isWrongProtocol(): boolean {
-    return this.#sessions.isWrongProtocol;
+    return this.#pool.isWrongProtocol;
   }
 
   /** Makes a request that the server answers at once, and that is safe to repeat. */
   call<T>(request: (options: CallOptions) => Promise<T>, signal?: AbortSignal): Promise<T> {
-    return this.#retry((options) => request({ ...options, timeoutMs: QUICK_CALL_MS }), [signal], false);
+    return this.#retry((options) => request({ ...options, timeoutMs: QUICK_CALL_MS }), [signal], "quick");
+  }
+
+  /** Makes a quick request that is not safe to repeat. It is tried again only if it cannot have taken effect. */
+  callOnce<T>(request: (options: CallOptions) => Promise<T>): Promise<T> {
+    return this.#retry((options) => request({ ...options, timeoutMs: QUICK_CALL_MS }), [], "once");
+  }
+
+  /** The items of every page of a list. */
+  async *list<Request extends object, Page extends Paged, Item>(
+    method: PagedMethod<Request, Page>,
+    request: NoInfer<Request>,
+    itemsOf: (page: Page) => Item[],
+    signal?: AbortSignal,
+  ): AsyncGenerator<Item> {
+    for (let next = request; ; ) {
+      const page = await this.call((options) => method(next, options), signal);
+      yield* itemsOf(page);
+      if (!page.nextPageToken) return;
+      next = { ...request, pageToken: page.nextPageToken };
+    }
   }
 
   /** Makes a request whose answer may take hours. A proxy that cuts it is no outage, however often it does. */
   wait<T>(request: (options: CallOptions) => Promise<T>, ...signals: Signals): Promise<T> {
-    return this.#retry(request, signals, true);
+    return this.#retry(request, signals, "long");
   }
 
   /** The frames of a stream that `open` opens again after every break. */
@@ -138,17 +164,25 @@ export class Connection {
   close(): void {
     this.#closed = true;
     for (const operation of this.#operations) operation.abort(clientClosed());
-    this.#sessions.abort();
+    this.#pool.close();
   }
 
-  async #retry<T>(request: (options: CallOptions) => Promise<T>, signals: Signals, isLong: boolean): Promise<T> {
+  async #retry<T>(
+    request: (options: CallOptions) => Promise<T>,
+    signals: Signals,
+    kind: "quick" | "once" | "long",
+  ): Promise<T> {
     using operation = this.operation(...signals);
     const backoff = new Backoff(this, operation.signal);
     for (;;) {
       try {
         return await request({ signal: operation.signal });
       } catch (error) {
-        const wasCut = isLong && this.reached && !TurnwireError.from(error).reason;
+        if (kind === "once" && !didNothing(error)) {
+          operation.signal.throwIfAborted();
+          throw TurnwireError.from(error);
+        }
+        const wasCut = kind === "long" && this.reached && !TurnwireError.from(error).reason;
         if (wasCut && (await this.#serverAnswers(operation.signal))) backoff.reset();
         await backoff.waitOrThrow(error);
       }
@@ -163,31 +197,49 @@ export class Connection {
     );
   }
 
-  readonly #prepare: Interceptor = (next) => async (request) => {
-    const { token } = this.options;
-    if (token)
-      request.header.set("authorization", `Bearer ${typeof token === "string" ? token : await tokenFrom(token)}`);
-    // The Host stream serves many traces, and belongs to none.
-    if (request.method !== pb.ToolService.method.host) {
-      propagation.inject(context.active(), request.header, { set: (header, name, value) => header.set(name, value) });
-    }
-    await this.#connect();
-    return next(request);
-  };
+  #prepare(sessions: Sessions): Interceptor {
+    return (next) => async (request) => {
+      const { token } = this.options;
+      if (token)
+        request.header.set("authorization", `Bearer ${typeof token === "string" ? token : await tokenFrom(token)}`);
+      // The Host stream serves many traces, and belongs to none.
+      if (request.method !== pb.ToolService.method.host) {
+        propagation.inject(context.active(), request.header, { set: (header, name, value) => header.set(name, value) });
+      }
+      await this.#connect(sessions);
+      return next(request);
+    };
+  }
 
   /** Node sets no deadline for connecting. */
-  async #connect(): Promise<void> {
+  async #connect(sessions: Sessions): Promise<void> {
     if (this.#closed) throw new ConnectError("the client is closed", Code.Canceled);
-    const giveUp = () => this.#sessions.abort(new ConnectError("connecting took too long", Code.Unavailable));
+    const giveUp = () => sessions.abort(new ConnectError("connecting took too long", Code.Unavailable));
     const deadline = setTimeout(giveUp, CONNECT_TIMEOUT_MS);
-    const state = await this.#sessions.connect();
+    const state = await sessions.connect();
     clearTimeout(deadline);
     if (state === "error") {
-      const cause = this.#sessions.error();
-      throw new ConnectError(ConnectError.from(cause).rawMessage, Code.Unavailable, undefined, undefined, cause);
+      const cause = sessions.error();
+      const error = new ConnectError(
+        ConnectError.from(cause).rawMessage,
+        Code.Unavailable,
+        undefined,
+        undefined,
+        cause,
+      );
+      failuresToConnect.add(error);
+      throw error;
     }
     this.reached = true;
   }
+}
+
+/** Whether the request was never sent, or was turned away at the door. */
+function didNothing(failure: unknown): boolean {
+  const { code, reason, field, retryAfterMs } = TurnwireError.from(failure);
+  if (reason === "TOKEN_EXPIRED") return Boolean(field); // With none, the token was good when the request began.
+  const wasTurnedAway = code === Code.Unauthenticated || retryAfterMs !== undefined;
+  return wasTurnedAway || reason === "TOKEN_FAILED" || failuresToConnect.has(Object(failure));
 }
 
 async function tokenFrom(source: () => unknown): Promise<string> {
@@ -204,73 +256,5 @@ async function tokenFrom(source: () => unknown): Promise<string> {
     throw new ConnectError(`the token function failed: ${cause}`, Code.Unavailable, trailers, undefined, cause);
   } finally {
     clearTimeout(deadline);
-  }
-}
-
-/** The waits of one request or stream through an outage. */
-export class Backoff {
-  readonly #connection: Connection;
-  readonly #signal: AbortSignal;
-  readonly #patienceMs: number;
-  #failures = 0;
-  #firstFailure = 0;
-  #tokenFailures = 0;
-  #firstTokenFailure = 0;
-
-  constructor(connection: Connection, signal: AbortSignal, patienceMs = connection.options.reconnectTimeoutMs) {
-    this.#connection = connection;
-    this.#signal = signal;
-    this.#patienceMs = patienceMs ?? 60_000;
-  }
-
-  /** The server has answered, so the next failure begins a new outage. */
-  reset(): void {
-    this.#failures = 0;
-  }
-
-  /** Returns when it is time to try again. It throws if the error is final, or the outage has lasted too long. */
-  async waitOrThrow(cause: unknown): Promise<void> {
-    this.#signal.throwIfAborted();
-    const error = TurnwireError.from(cause);
-    const canRenew = typeof this.#connection.options.token === "function";
-    if (canRenew && ["TOKEN_EXPIRED", "TOKEN_FAILED"].includes(error.reason)) return this.#waitForToken(error);
-    this.#tokenFailures = 0;
-    if (!this.#mayPass(error, canRenew)) throw error;
-    if (this.#failures === 0) this.#firstFailure = performance.now();
-    const delay = (error.retryAfterMs ?? Math.min(25 * 2 ** this.#failures, 400)) * (1 + Math.random() / 2);
-    const { address, reached, isWrongProtocol } = this.#connection;
-    if (!reached || isWrongProtocol || performance.now() + delay - this.#firstFailure > this.#patienceMs) {
-      if (error.reason) throw error;
-      const why = isWrongProtocol
-        ? "it does not speak gRPC; give the port of `listen`, not the HTTP one"
-        : error.message;
-      const message = `cannot reach a Turnwire server at ${address}: ${why}`;
-      throw new TurnwireError(message, { code: Code.Unavailable, reason: "UNREACHABLE", cause });
-    }
-    this.#failures++;
-    await this.#sleep(delay);
-  }
-
-  /** Even a host gives up on a function that has no good token, since its owner must hear of that. */
-  async #waitForToken(error: TurnwireError): Promise<void> {
-    if (error.reason === "TOKEN_EXPIRED" && !error.field) {
-      // The token was good when the request began.
-      this.#failures = 0;
-      this.#tokenFailures = 0;
-    }
-    const { reached, options } = this.#connection;
-    if (this.#tokenFailures === 0) this.#firstTokenFailure = performance.now();
-    else if (performance.now() - this.#firstTokenFailure >= (options.reconnectTimeoutMs ?? 60_000)) throw error;
-    if (!reached) throw error;
-    await this.#sleep(25 * 2 ** Math.min(this.#tokenFailures++, 6) * (1 + Math.random() / 2));
-  }
-
-  #sleep(ms: number): Promise<void> {
-    return sleep(ms, undefined, { signal: this.#signal }).catch(() => this.#signal.throwIfAborted());
-  }
-
-  #mayPass({ code, reason, retryAfterMs }: TurnwireError, canRenew: boolean): boolean {
-    if (code === Code.Unauthenticated) return this.#failures === 0 && canRenew; // It may have been replaced.
-    return code === Code.Unavailable || retryAfterMs !== undefined || (!reason && BROKEN.has(code));
   }
 }

@@ -46,3 +46,12 @@ export function refused({ message, code, reason, field }: Refusal): TurnwireErro
 export function clientClosed(): TurnwireError {
   return new TurnwireError("the client is closed", { code: Code.Canceled, reason: "CLIENT_CLOSED" });
 }
+
+/** What the promise gives, or the signal's reason if that comes first. */
+export function unlessAborted<T>(promise: Promise<T>, signal: AbortSignal): Promise<T> {
+  return new Promise((resolve, reject) => {
+    promise.then(resolve, reject);
+    signal.throwIfAborted();
+    signal.addEventListener("abort", () => reject(signal.reason));
+  });
+}

@@ -6,7 +6,8 @@ import { EventEmitter, once } from "node:events";
 import { debuglog } from "node:util";
 import { create, type MessageInitShape } from "@bufbuild/protobuf";
 import { Code } from "@connectrpc/connect";
-import { Backoff, type Connection } from "./connection.js";
+import { Backoff } from "./backoff.js";
+import type { Connection } from "./connection.js";
 import { clientClosed, refused, TurnwireError } from "./errors.js";
 import * as pb from "./gen/index.js";
 import { Queue } from "./queue.js";
@@ -21,11 +22,13 @@ const debug = debuglog("turnwire");
 
 type Frame = MessageInitShape<typeof pb.HostRequestSchema>;
 
-/** A toolset that is being served. */
-export interface HostedToolset {
+/** A toolset that is being served. The end of an `await using` block stops it. */
+export interface HostedToolset extends AsyncDisposable {
   readonly name: string;
-  /** Resolves after `drain` or the client's close, and rejects if the server will no longer take the toolset. */
+  /** Resolves after `stop`, `drain` or the client's close, and rejects if the server will no longer take the toolset. */
   readonly stopped: Promise<void>;
+  /** Takes no more calls. Those that are running go on. */
+  stop(): Promise<void>;
   /** Takes no more calls, and waits until the server has the results of those that run. False if time ran out. */
   drain(options?: { timeoutMs?: number }): Promise<boolean>;
 }
@@ -90,6 +93,8 @@ export class Host {
       get stopped() {
         return stopped();
       },
+      stop: () => this.#stop(registration),
+      [Symbol.asyncDispose]: () => this.#stop(registration),
       drain: ({ timeoutMs } = {}) => this.#drain(registration, timeoutMs),
     };
   }
@@ -116,6 +121,11 @@ export class Host {
   async #stopped(registration: Registration): Promise<void> {
     await this.#until(() => registration.state === "withdrawn");
     if (registration.error) throw registration.error;
+  }
+
+  async #stop(registration: Registration): Promise<void> {
+    this.#withdraw(registration);
+    await this.#until(() => registration.state === "withdrawn", LAST_ACKS_MS);
   }
 
   #drain(registration: Registration, timeoutMs?: number): Promise<boolean> {
@@ -222,7 +232,7 @@ export class Host {
         frame: { case: "progress", value: { token, text: `${text}`.slice(0, MAX_PROGRESS_LENGTH) } },
       });
     };
-    const answer = await toolset.answerCall(contextOf(call, held.cancel.signal, progress));
+    const answer = await toolset.answerCall(contextOf(call, held.cancel.signal, progress, toolset.deps));
     if (isRunning()) this.#answer(token, answer);
   }
 
@@ -236,8 +246,8 @@ export class Host {
   async #answerHook(hook: pb.HookCall): Promise<void> {
     const cancel = new AbortController();
     this.#runningHooks.add(cancel);
-    const context = contextOf(hook.call ?? create(pb.CallSchema), cancel.signal, () => {});
     const toolset = this.#registrations.get(hook.toolset)?.toolset;
+    const context = contextOf(hook.call ?? create(pb.CallSchema), cancel.signal, () => {}, toolset?.deps);
     const reply = (await toolset?.answerHook(hook, context)) ?? hookFailed(hook, "this host has no such toolset");
     this.#outbox?.push({ frame: { case: "hookReply", value: { ...reply, hookId: hook.hookId } } });
     this.#runningHooks.delete(cancel);

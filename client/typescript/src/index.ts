@@ -1,6 +1,8 @@
 /** The TypeScript SDK for Turnwire. The protocol's messages and services are in `turnwire/v1`. */
 
 export { Code } from "@connectrpc/connect";
+export type { ActivityOptions, ActivityStream } from "./activity.js";
+export type { Approval, OnApproval } from "./approvals.js";
 export { Client } from "./client.js";
 export type { ApproveOptions } from "./commands.js";
 export type { ClientOptions } from "./connection.js";
@@ -10,15 +12,17 @@ export type { HostedToolset } from "./host.js";
 export { parseJson } from "./json.js";
 export type {
   AgentDefinition,
+  AgentOptions,
   AttachOptions,
   Hosted,
-  PutAgentOptions,
-  RehearseOptions,
+  InvokeOptions,
   RunOptions,
   StartOptions,
-  WatchOptions,
+  WaitOptions,
 } from "./options.js";
-export type { Result, Run } from "./run.js";
+export type { DeepPartial } from "./partial.js";
+export type { Result } from "./result.js";
+export type { Run } from "./run.js";
 export {
   type AfterTool,
   type BeforeTool,
@@ -32,3 +36,8 @@ export {
   type ToolOptions,
   tool,
 } from "./tool.js";
+export type { BacktestOptions } from "./verbs/admin.js";
+export type { PutAgentOptions, RehearseOptions } from "./verbs/agents.js";
+export type { EffectFilter } from "./verbs/calls.js";
+export type { RunFilter, UsageOptions } from "./verbs/runs.js";
+export type { ForkOptions, WatchOptions } from "./verbs/sessions.js";

@@ -13,7 +13,7 @@ export function parseJson(text: string): unknown {
 }
 
 /** `inexact` reads each decimal that a number would round. */
-function parseNumbersAs(text: string, inexact: (digits: string) => unknown): unknown {
+export function parseNumbersAs(text: string, inexact: (digits: string) => unknown): unknown {
   const exact = (digits: string) => {
     if (isInteger(digits)) return Number.isSafeInteger(+digits) ? +digits : BigInt(digits);
     return compareNumber(digits, Number.isFinite(+digits) ? `${+digits}` : "0") === 0 ? +digits : inexact(digits);

@@ -1,20 +1,12 @@
-/** The options of the client's methods, and the messages that they become. proto/ describes each field. */
+/** The options that start a run, and the messages that they become. proto/ describes each field. */
 
-import { randomUUID } from "node:crypto";
 import { clone, create, isMessage, type MessageInitShape } from "@bufbuild/protobuf";
-import { type Timestamp, timestampFromDate } from "@bufbuild/protobuf/wkt";
+import type { OnApproval } from "./approvals.js";
+import { checkKeys, enumValue, timestamp, type Word } from "./arguments.js";
 import { type Content, inputBlocks } from "./content.js";
 import * as pb from "./gen/index.js";
-import { type JsonSchema, type Schema, schemaText } from "./json.js";
+import { type JsonSchema, jsonText, type Schema, schemaText } from "./json.js";
 import type { Hooks, Tool } from "./tool.js";
-
-const ON_BUSY = {
-  reject: pb.OnBusy.REJECT,
-  steer: pb.OnBusy.STEER,
-  queue: pb.OnBusy.QUEUE,
-  interrupt: pb.OnBusy.INTERRUPT,
-  aside: pb.OnBusy.ASIDE,
-};
 
 const NAME_LISTS = [
   "fallbackModels",
@@ -27,64 +19,66 @@ const NAME_LISTS = [
   "pinnedTools",
 ] as const;
 
-const RUN_OPTIONS = {
+const AGENT_OPTIONS = {
   agent: true,
   model: true,
   instructions: true,
   toolsets: true,
-  onBusy: true,
-  returnOnWait: true,
-  output: true,
-  signal: true,
+} satisfies Record<keyof AgentOptions, true>;
+
+const INVOKE_OPTIONS = {
+  ...AGENT_OPTIONS,
   tools: true,
   beforeTool: true,
   afterTool: true,
+  deps: true,
+  onApproval: true,
+  signal: true,
+  returnOnWait: true,
   requestId: true,
   sessionId: true,
-  sessionKey: true,
   userKey: true,
-  title: true,
   metadata: true,
+} satisfies Record<keyof InvokeOptions, true>;
+
+const RUN_OPTIONS = {
+  ...INVOKE_OPTIONS,
+  output: true,
+  onBusy: true,
+  onDisconnect: true,
+  sessionKey: true,
+  title: true,
   signals: true,
   history: true,
+  messageId: true,
+  mergeDeltasMs: true,
 } satisfies Record<keyof RunOptions, true>;
-
-const PUT_OPTIONS = {
-  extends: true,
-  expectedVersion: true,
-  publish: true,
-  from: true,
-  endUsers: true,
-  requestId: true,
-} satisfies Record<keyof PutAgentOptions, true>;
-
-const REHEARSE_OPTIONS = {
-  since: true,
-  rated: true,
-  maxCostUsd: true,
-  onProgress: true,
-  signal: true,
-} satisfies Record<keyof RehearseOptions, true>;
 
 /** Such as `{ maxSteps: 10, handoffs: ["billing"] }`. In a plain object, but not a message, an empty list means none. */
 export type AgentDefinition = MessageInitShape<typeof pb.AgentSchema>;
-
-type StartField = "requestId" | "sessionId" | "sessionKey" | "userKey" | "title" | "metadata" | "signals" | "history";
 
 /** What a run has of its own in this process. They are served until the run ends or the client closes. */
 export interface Hosted extends Hooks {
   tools?: readonly Tool[];
 }
 
-interface Following<Output> extends Hosted {
-  /** The schema of a structured answer, which then is the result's `output`. */
-  output?: Schema<Output> | JsonSchema;
+/** What holds while a caller waits on a run. */
+export interface Waiting {
+  /** Decides each of the run's approvals, one at a time, whether or not anyone iterates its events. */
+  onApproval?: OnApproval;
   /** Stops waiting and following. The run goes on at the server: `Run.abort` ends it. */
   signal?: AbortSignal;
 }
 
-/** How a run starts. A `requestId` of your own makes the start safe to repeat, even from another process. */
-export interface RunOptions<Output = unknown> extends Following<Output>, Partial<Pick<pb.Start, StartField>> {
+interface Following<Output> extends Hosted, Waiting {
+  /** The schema of a structured answer, which then is the result's `output`. */
+  output?: Schema<Output> | JsonSchema;
+  /** "abort" ends the run if its stream breaks for good. `ask` and `start` refuse it. The default is "continue". */
+  onDisconnect?: Word<typeof pb.OnDisconnect>;
+}
+
+/** Which agent to use. */
+export interface AgentOptions {
   /** A name, such as "support" or "support@3", or a definition. `{ name, allowedTools: [] }` runs one with no tools. */
   agent?: string | AgentDefinition;
   /** "provider:name". The default is the agent's, or else the server's. */
@@ -93,35 +87,31 @@ export interface RunOptions<Output = unknown> extends Following<Output>, Partial
   instructions?: string;
   /** Named toolsets that some process hosts. They add to a named agent's own, which an empty list takes away. */
   toolsets?: readonly string[];
-  /** What to do if the session has a live run. The default is "reject". */
-  onBusy?: keyof typeof ON_BUSY;
-  /** Makes `ask` return also for a deferred call of a tool that it did not bring. */
+}
+
+/** How one tool is run. A `requestId` of your own makes the request safe to repeat, even from another process. */
+export interface InvokeOptions
+  extends AgentOptions,
+    Hosted,
+    Waiting,
+    Partial<Pick<pb.Start, "requestId" | "sessionId" | "userKey" | "metadata">> {
+  /** Makes `ask` and `invoke` return also for a deferred call of a tool that they did not bring. */
   returnOnWait?: boolean;
 }
 
+/** How a run starts. */
+export interface RunOptions<Output = unknown>
+  extends InvokeOptions,
+    Following<Output>,
+    Partial<Pick<pb.Start, "sessionKey" | "title" | "signals" | "history" | "messageId" | "mergeDeltasMs">> {
+  /** What to do if the session has a live run. The default is "reject". */
+  onBusy?: Word<typeof pb.OnBusy>;
+}
+
 /** How a run starts that nobody follows. With either time, it is stored now and begins then. */
-export interface StartOptions extends RunOptions {
+export interface StartOptions extends Omit<RunOptions, "onApproval"> {
   startAfterMs?: number;
   startAt?: Date;
-}
-
-/** How a version of an agent is stored. */
-export interface PutAgentOptions
-  extends Partial<Pick<pb.PutAgentRequest, "extends" | "expectedVersion" | "endUsers" | "requestId">> {
-  /** `false` stores a draft. */
-  publish?: boolean;
-  /** A version to edit. It gives whatever the definition, `extends` and `endUsers` leave out. */
-  from?: pb.AgentVersion;
-}
-
-/** Which stored runs to rehearse, and how much that may cost. */
-export interface RehearseOptions {
-  since?: Date;
-  rated?: "up" | "down";
-  maxCostUsd?: string | number;
-  onProgress?(progress: pb.RehearsalProgress): void;
-  /** Stops the rehearsal. */
-  signal?: AbortSignal;
 }
 
 /** How to join a run. Give the tools and hooks that it started with to serve them from here. */
@@ -130,22 +120,10 @@ export interface AttachOptions<Output = unknown> extends Following<Output> {
   after?: bigint | number;
 }
 
-/** Which of a session's events to give. */
-export interface WatchOptions {
-  /** Give only the events after this sequence. */
-  after?: bigint | number;
-  /** End after the stored events, and do not wait for new ones. */
-  stopAtEnd?: boolean;
-  signal?: AbortSignal;
-}
+/** How to wait again. What is left out stays as it was for the result that is given. */
+export type WaitOptions<Output = unknown> = Pick<RunOptions<Output>, "output" | "returnOnWait" | keyof Waiting>;
 
-/** Without a type check, `user_key` would start a session that belongs to no user. */
-export function checkKeys(given: object, known: object, what: string): void {
-  const misspelt = Object.keys(given).find((key) => !Object.hasOwn(known, key));
-  if (misspelt) throw new TypeError(`unknown option "${misspelt}"; ${what} takes ${Object.keys(known).join(", ")}`);
-}
-
-function agentMessage(definition: AgentDefinition, hasBase: boolean, toolsets?: readonly string[]): pb.Agent {
+export function agentMessage(definition: AgentDefinition, hasBase: boolean, toolsets?: readonly string[]): pb.Agent {
   const given: AgentDefinition = isMessage(definition) ? {} : definition; // A message has every list.
   checkKeys(given, pb.AgentSchema.field, "an agent");
   const agent = clone(pb.AgentSchema, create(pb.AgentSchema, definition));
@@ -158,59 +136,45 @@ function agentMessage(definition: AgentDefinition, hasBase: boolean, toolsets?: 
   return agent;
 }
 
-export function putMessage(name: string, definition: AgentDefinition, options: PutAgentOptions): pb.PutAgentRequest {
-  checkKeys(options, PUT_OPTIONS, "putAgent");
-  // In `{ ...version.agent, allowedTools: [] }`, the list would pass for one that was left out, and allow every tool.
-  if (isMessage(definition))
-    throw new TypeError("give a plain object; to edit a version, give it as the option `from`");
-  const { from, publish = true, requestId, expectedVersion } = options;
-  const { extends: base = from?.extends, endUsers = from?.endUsers } = options;
-  const kept = Object.entries(from?.agent ?? {}).filter(
-    ([key, value]) => !key.startsWith("$") && !(Array.isArray(value) && !value.length),
-  );
-  const agent = agentMessage({ ...Object.fromEntries(kept), ...definition }, Boolean(base));
-  return create(pb.PutAgentRequestSchema, {
-    extends: base,
-    endUsers,
-    expectedVersion,
-    name,
-    agent,
-    draft: !publish,
-    requestId: requestId || randomUUID(),
-  });
-}
-
-export function later(afterMs: number | undefined, at: Date | undefined): pb.Start["later"] {
-  if (at === undefined)
-    return afterMs === undefined ? { case: undefined } : { case: "startAfterSeconds", value: afterMs / 1000 };
-  if (afterMs !== undefined) throw new TypeError("give startAfterMs or startAt, not both");
-  return { case: "startTime", value: timestamp("startAt", at) };
-}
-
-export function rehearseMessage(agent: string, options: RehearseOptions): pb.RehearseRequest {
-  checkKeys(options, REHEARSE_OPTIONS, "rehearse");
-  const { since, rated, maxCostUsd } = options;
-  const sinceTime = since === undefined ? undefined : timestamp("since", since);
-  return create(pb.RehearseRequestSchema, { agent, sinceTime, rated, maxCostUsd: maxCostUsd?.toString() });
-}
-
-function timestamp(option: string, time: Date): Timestamp {
-  if (time instanceof Date && !Number.isNaN(time.getTime())) return timestampFromDate(time);
-  throw new TypeError(`${option} is a valid Date, not ${time}`);
-}
-
-export function startMessage(input: Content | undefined, options: RunOptions): pb.Start {
-  checkKeys(options, RUN_OPTIONS, "a run");
-  if (options.tools && !Array.isArray(options.tools)) throw new TypeError("tools is a list, such as [refund]");
+function chosenAgent(options: AgentOptions): pb.Agent {
   const definition = typeof options.agent === "string" ? { name: options.agent } : (options.agent ?? {});
   const agent = agentMessage(definition, Boolean(definition.name), options.toolsets);
   agent.model = options.model ?? agent.model;
   agent.instructions = options.instructions ?? agent.instructions;
+  return agent;
+}
+
+/** For a method that takes an agent, and no other option. */
+export function agentOnly(options: AgentOptions, what: string): pb.Agent {
+  checkKeys(options, AGENT_OPTIONS, what);
+  return chosenAgent(options);
+}
+
+export function later(afterMs: number | undefined, at: Date | undefined): pb.Start["later"] {
+  const startTime = timestamp("startAt", at);
+  if (startTime && afterMs !== undefined) throw new TypeError("give startAfterMs or startAt, not both");
+  if (startTime) return { case: "startTime", value: startTime };
+  return afterMs === undefined ? { case: undefined } : { case: "startAfterSeconds", value: afterMs / 1000 };
+}
+
+export function startMessage(input: Content | undefined, options: RunOptions): pb.Start {
+  checkKeys(options, RUN_OPTIONS, "a run");
+  const agent = chosenAgent(options);
   if (options.output) agent.outputSchemaJson = schemaText(options.output);
-  const { requestId, sessionId, sessionKey, userKey, title, metadata, signals, history, onBusy } = options;
-  if (onBusy !== undefined && !Object.hasOwn(ON_BUSY, onBusy)) {
-    throw new TypeError(`onBusy is one of ${Object.keys(ON_BUSY).join(", ")}, not "${onBusy}"`);
-  }
-  const start = { requestId, sessionId, sessionKey, userKey, title, metadata, signals, history, agent };
-  return create(pb.StartSchema, { ...start, input: inputBlocks(input ?? []), onBusy: onBusy && ON_BUSY[onBusy] });
+  const { requestId, sessionId, sessionKey, userKey, title, metadata, signals, history, messageId, mergeDeltasMs } =
+    options;
+  return create(pb.StartSchema, {
+    ...{ requestId, sessionId, sessionKey, userKey, title, metadata, signals, history, messageId, mergeDeltasMs },
+    agent,
+    input: inputBlocks(input ?? []),
+    onBusy: enumValue(pb.OnBusy, "onBusy", options.onBusy),
+    onDisconnect: enumValue(pb.OnDisconnect, "onDisconnect", options.onDisconnect),
+  });
+}
+
+export function invokeMessage(toolName: string, input: object, options: InvokeOptions): pb.InvokeRequest {
+  checkKeys(options, INVOKE_OPTIONS, "invoke");
+  const { requestId, sessionId, userKey, metadata, returnOnWait } = options;
+  const call = { toolName, argumentsJson: jsonText(input), agent: chosenAgent(options) };
+  return create(pb.InvokeRequestSchema, { ...call, requestId, sessionId, userKey, metadata, returnOnWait });
 }

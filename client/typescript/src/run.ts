@@ -1,76 +1,28 @@
 /** A run as its caller holds it: events, commands and the result. */
 
-import type { MessageInitShape } from "@bufbuild/protobuf";
 import { Code } from "@connectrpc/connect";
+import type { Approver } from "./approvals.js";
+import { withText } from "./blobs.js";
 import * as commands from "./commands.js";
-import type { Connection, Signals } from "./connection.js";
+import type { Connection } from "./connection.js";
 import { type Content, inputBlocks } from "./content.js";
-import { TurnwireError } from "./errors.js";
+import { TurnwireError, unlessAborted } from "./errors.js";
 import { Position } from "./events.js";
+import { endOf, type Opening, runFrames } from "./frames.js";
 import type * as pb from "./gen/index.js";
-import { parseWith } from "./json.js";
+import { type Lease, releaseAtEnd } from "./leases.js";
 import type { AttachOptions } from "./options.js";
+import { type DeepPartial, partialOutputs } from "./partial.js";
 import { Queue } from "./queue.js";
+import { Replies } from "./replies.js";
+import { messageOf, parseOutput, Result } from "./result.js";
 
 const MAX_UNREAD_EVENTS = 1000;
 
-/** How a run ended or, if it has no `receipt`, what it waits for. */
-export interface Result<Output = unknown> {
-  sessionId: string;
-  runId: string;
-  /** The text of the last reply. */
-  text: string;
-  /** The structured answer, if the run has one. */
-  output: Output | undefined;
-  /** Read its `stopReason`: a failed model or a spent budget is no error. */
-  receipt: pb.Receipt | undefined;
-  pendingApprovals: pb.Approval[];
-  pendingCalls: pb.PendingCall[];
-}
-
-/** A run's own tools, while this process serves them. */
-export interface Lease {
-  /** Aborted, with the error, if the server refuses to have them served. */
-  refused: AbortSignal;
-  release(): void;
-}
-
-type Opening = NonNullable<MessageInitShape<typeof pb.RunRequestSchema>["frame"]>;
-
-/** A run's frames, through any break. Until its ack has come it repeats the opening, and after that it attaches. */
-async function* runFrames(
-  connection: Connection,
-  opening: Opening,
-  ...signals: Signals
-): AsyncGenerator<pb.RunResponse> {
-  let attach = opening.case === "attach" ? { afterSequence: 0n, ...opening.value } : undefined;
-  async function* request() {
-    yield { frame: attach ? ({ case: "attach", value: attach } as const) : opening };
-  }
-  const frames = connection.stream((options) => connection.stubs.agent.run(request(), options), ...signals);
-  for await (const frame of frames) {
-    const [ack] = frame.acks;
-    if (!attach && ack) attach = { runId: ack.runId, afterSequence: ack.afterSequence };
-    const last = frame.events.findLast((event) => event.sequence > 0n);
-    if (attach && last) attach = { ...attach, afterSequence: last.sequence };
-    yield frame;
-  }
-}
-
-/** Follows a run that nobody else here does. If it cannot be followed, its tools stay until the client closes. */
-export function releaseAtEnd(connection: Connection, runId: string, lease: Lease | undefined): void {
-  if (!lease) return;
-  endOf(runFrames(connection, { case: "attach", value: { runId } })).then(lease.release, (error) => {
-    // A later start goes with its session's key to a fork.
-    if (error instanceof TurnwireError && error.reason === "SESSION_KEY_MOVED") releaseAtEnd(connection, runId, lease);
-  });
-}
-
-export async function parseOutput<Output>(
-  json: string,
-  { output }: AttachOptions<Output>,
-): Promise<Output | undefined> {
-  return json ? ((await parseWith(output ?? {}, json, "output")) as Output) : undefined;
+/** What this process does for a run, besides following it. */
+interface Duties {
+  lease?: Lease;
+  approver?: Approver;
 }
 
 /** A run on the server. Iterate it for its events, or don't: it goes on either way. */
@@ -81,7 +33,13 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
   readonly #options: AttachOptions<Output>;
   readonly #position: Position;
   readonly #unread = new Queue<pb.Event>();
+  readonly #replies: Replies;
+  readonly #approver: Approver | undefined;
+  /** Aborted with the error of `onApproval`. The stream stays open, or `onDisconnect` would end the run. */
+  readonly #undecided = new AbortController();
   readonly #followed: Promise<pb.RunEnded | undefined>;
+  /** Undefined unless every one since the run's start is here. */
+  #messages: pb.Message[] | undefined;
   /** Nobody kept up with the events, so whoever comes back for them reads them from the log. */
   #fellBehind = false;
 
@@ -90,9 +48,9 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
     connection: Connection,
     opening: Opening,
     options: AttachOptions<Output>,
-    lease?: Lease,
+    duties: Duties,
   ): Promise<Run<Output>> {
-    const frames = runFrames(connection, opening, options.signal, lease?.refused);
+    const frames = runFrames(connection, opening, options.signal, duties.lease?.refused);
     const { value: first } = await frames.next();
     const ack = first?.acks[0];
     if (!first || !ack) {
@@ -100,7 +58,11 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
       throw new TurnwireError("the server did not acknowledge the run", { code: Code.Internal });
     }
     const cursor = opening.case === "attach" ? (opening.value.afterSequence ?? 0n) : ack.afterSequence;
-    return new Run(connection, ack, cursor, prepended(first, frames), options, lease);
+    const run = new Run(connection, ack, cursor, prepended(first, frames), options, duties);
+    // Whoever joins a run in its middle is sent no event for an approval that already waits.
+    const hasJoined = opening.case === "attach" ? cursor > 0n : Boolean(ack.inputId);
+    if (hasJoined) run.#report(duties.approver?.decidePending(connection, ack, options.signal));
+    return run;
   }
 
   private constructor(
@@ -109,16 +71,22 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
     cursor: bigint,
     frames: AsyncIterable<pb.RunResponse>,
     options: AttachOptions<Output>,
-    lease: Lease | undefined,
+    { lease, approver }: Duties,
   ) {
     this.runId = ack.runId;
     this.sessionId = ack.sessionId;
     this.#connection = connection;
     this.#options = options;
+    this.#approver = approver;
     this.#position = new Position(cursor);
-    this.#followed = this.#follow(frames);
+    const blobSessionId = ack.asideSessionId || ack.sessionId;
+    this.#replies = new Replies(this, (content) => withText(connection, blobSessionId, content, options.signal));
+    const following = endOf(frames, (event) => this.#receive(event));
     // A failure is for `result` and the iterator to report. The run may still be live then, and need its tools.
-    this.#followed.then(lease?.release, () => releaseAtEnd(connection, this.runId, lease));
+    following.then(lease?.release, () => releaseAtEnd(connection, this.runId, lease));
+    this.#followed = unlessAborted(following, this.#undecided.signal);
+    const endEvents = () => this.#unread.end();
+    this.#followed.then(endEvents, endEvents);
   }
 
   /** The sequence of the last durable event that iteration gave. */
@@ -133,18 +101,46 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
       await this.#followed;
       return;
     }
-    for await (const { events } of this.#replay(this.cursor)) {
+    for await (const { events } of this.#replay(this.cursor, this.#undecided.signal)) {
       for (const event of events) if (this.#position.advance(event)) yield event;
     }
   }
 
+  /**
+   * The replies' text as it comes, whole and once through any outage. It takes the run's events.
+   *
+   * A blank line comes before each later reply, and before one that was begun again and differs.
+   */
+  text(): AsyncGenerator<string> {
+    return this.#replies.text();
+  }
+
+  /**
+   * The structured answer as it fills in, unchecked, and last of all whole and validated. It takes the run's events.
+   *
+   * It throws if the run ends with no answer.
+   */
+  async *partialOutputs(): AsyncGenerator<DeepPartial<Output>> {
+    yield* partialOutputs<Output>(this.#replies.drafts());
+    const result = await this.result();
+    result.raiseForFailure();
+    if (!result.outputJson) throw new TypeError("the run has no structured answer: start it with `output`");
+    yield result.output as DeepPartial<Output>;
+  }
+
   /** Waits for the run's end, through any approvals. It takes no events away from an iterator. */
   async result(): Promise<Result<Output> & { receipt: pb.Receipt }> {
-    const end = (await this.#followed) ?? (await endOf(this.#replay(0n)));
+    let end = await this.#followed;
+    let messages = this.#messages;
+    if (!end || !messages) {
+      const replayed: pb.Message[] = [];
+      end = await endOf(this.#replay(0n), (event) => replayed.push(...messageOf(event)));
+      messages = replayed;
+    }
     if (!end?.receipt) throw new TurnwireError("the run's stream ended before the run", { code: Code.Internal });
     const { sessionId, runId } = this;
     const output = await parseOutput(end.outputJson, this.#options);
-    return { sessionId, runId, text: end.text, output, receipt: end.receipt, pendingApprovals: [], pendingCalls: [] };
+    return Object.assign(new Result({ ...end, sessionId, runId, output, messages }), { receipt: end.receipt });
   }
 
   /** Gives the model this input before its next step. It skips calls that have not started, and withdraws approvals. */
@@ -182,41 +178,37 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
     return this.#send(commands.resolveCall(this.sessionId, callId, result));
   }
 
+  /** Stores a message in the session that no model sees. */
+  appendMessage(content: Content, label = ""): Promise<pb.Ack> {
+    return this.#send({ case: "appendMessage", value: { label, content: inputBlocks(content) } });
+  }
+
   #send(kind: commands.CommandKind): Promise<pb.Ack> {
     return commands.send(this.#connection, { runId: this.runId, kind });
   }
 
-  async #follow(frames: AsyncIterable<pb.RunResponse>): Promise<pb.RunEnded | undefined> {
-    try {
-      return await endOf(frames, (event) => {
-        this.#unread.push(event);
-        if (this.#unread.size <= MAX_UNREAD_EVENTS) return;
-        this.#fellBehind = true;
-        this.#unread.discard();
-      });
-    } finally {
-      this.#unread.end();
+  #receive(event: pb.Event): void {
+    const { kind } = event;
+    if (kind.case === "runStarted") this.#messages = [];
+    if (kind.case === "approvalRequested") {
+      this.#report(this.#approver?.decide(this.#connection, kind.value, this.#options.signal));
     }
+    this.#messages?.push(...messageOf(event));
+    this.#unread.push(event);
+    if (this.#unread.size <= MAX_UNREAD_EVENTS) return;
+    this.#fellBehind = true;
+    this.#messages = undefined;
+    this.#unread.discard();
   }
 
-  #replay(afterSequence: bigint): AsyncIterable<pb.RunResponse> {
+  #report(deciding: Promise<void> | undefined): void {
+    deciding?.catch((error) => this.#undecided.abort(error));
+  }
+
+  #replay(afterSequence: bigint, signal?: AbortSignal): AsyncIterable<pb.RunResponse> {
     const opening = { case: "attach", value: { runId: this.runId, afterSequence } } as const;
-    return runFrames(this.#connection, opening, this.#options.signal);
+    return runFrames(this.#connection, opening, this.#options.signal, signal);
   }
-}
-
-/** Reads a run's frames to its end. That is undefined if the cursor was already past it. */
-async function endOf(
-  frames: AsyncIterable<pb.RunResponse>,
-  onEvent: (event: pb.Event) => void = () => {},
-): Promise<pb.RunEnded | undefined> {
-  for await (const { events } of frames) {
-    for (const event of events) {
-      onEvent(event);
-      if (event.kind.case === "runEnded") return event.kind.value;
-    }
-  }
-  return undefined;
 }
 
 async function* prepended<T>(first: T, rest: AsyncGenerator<T>): AsyncGenerator<T> {

@@ -7,13 +7,10 @@ const ignore = () => {};
 
 /** Connect's manager, made safe against two faults of Node's, and able to tell a port that is not gRPC's. */
 export class Sessions extends Http2SessionManager {
-  #answered = false;
-  #sawProtocolError = false;
-
-  /** Whatever listens there has never answered in HTTP/2, and has answered in something else. */
-  get isWrongProtocol(): boolean {
-    return this.#sawProtocolError && !this.#answered;
-  }
+  /** Whatever listens there has answered in HTTP/2. */
+  answered = false;
+  /** It has answered in something else. */
+  sawProtocolError = false;
 
   override async request(...given: Parameters<Http2SessionManager["request"]>): Promise<ClientHttp2Stream> {
     const stream = await super.request(...given);
@@ -28,10 +25,10 @@ export class Sessions extends Http2SessionManager {
       else setImmediate(close, code, callback);
     };
     stream.once("response", () => {
-      this.#answered = true;
+      this.answered = true;
     });
     stream.once("error", (error: NodeJS.ErrnoException) => {
-      this.#sawProtocolError ||= error.code === "ERR_HTTP2_ERROR";
+      this.sawProtocolError ||= error.code === "ERR_HTTP2_ERROR";
     });
     return stream;
   }

@@ -42,6 +42,8 @@ export interface ToolContext extends Readonly<Omit<pb.Call, "$typeName" | "$unkn
   readonly arguments: Record<string, unknown>;
   /** Aborted when the call should stop. A tool that returns all the same has its result kept. */
   readonly signal: AbortSignal;
+  /** The `deps` that were given with this tool or hook. */
+  readonly deps?: unknown;
   /** Shows the text to whoever watches the run. */
   progress(text: string): void;
 }
@@ -194,4 +196,6 @@ export type AfterTool = (
 export interface Hooks {
   beforeTool?: BeforeTool;
   afterTool?: AfterTool;
+  /** Any value, such as a database. The hooks, and the tools given with them, get it as `context.deps`. */
+  deps?: unknown;
 }

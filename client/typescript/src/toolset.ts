@@ -21,6 +21,7 @@ type Reply = MessageInitShape<typeof pb.HookReplySchema>;
 export class Toolset {
   readonly name: string;
   readonly definition: pb.Toolset;
+  readonly deps: unknown;
   readonly #tools: Map<string, Tool>;
   readonly #hooks: Hooks;
 
@@ -30,6 +31,7 @@ export class Toolset {
     this.name = name;
     this.#tools = new Map(tools.map((each) => [each.name, each]));
     this.#hooks = hooks;
+    this.deps = hooks.deps;
     this.definition = create(pb.ToolsetSchema, {
       name,
       tools: tools.map((each) => each.definition),
@@ -135,12 +137,18 @@ export class Toolset {
   }
 }
 
-export function contextOf(call: pb.Call, signal: AbortSignal, progress: (text: string) => void): ToolContext {
+export function contextOf(
+  call: pb.Call,
+  signal: AbortSignal,
+  progress: (text: string) => void,
+  deps?: unknown,
+): ToolContext {
   const { $typeName: _type, token: _token, ...fields } = call;
   return {
     ...fields,
     signal,
     progress,
+    deps,
     get arguments() {
       return parseJson(call.argumentsJson || "{}") as Record<string, unknown>;
     },

@@ -2,38 +2,19 @@
 
 import assert from "node:assert/strict";
 import { AsyncLocalStorage } from "node:async_hooks";
-import { spawn } from "node:child_process";
 import { EventEmitter, once } from "node:events";
 import { createServer as createHttpServer } from "node:http";
 import { type AddressInfo, createServer, type Socket } from "node:net";
-import { createInterface } from "node:readline";
-import { after, test } from "node:test";
+import { test } from "node:test";
 import { create } from "@bufbuild/protobuf";
 import { trace } from "@opentelemetry/api";
 import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
 import { z } from "zod";
-import type * as pb from "../src/gen/index.js";
 import { AgentSchema, ApprovalCause, QuestionKind, RunState, ValueSource } from "../src/gen/index.js";
-import { Client, Code, type Run, type RunOptions, ToolOutput, textOf, tool } from "../src/index.js";
+import { Client, Code, type RunOptions, ToolOutput, textOf, tool } from "../src/index.js";
 import { Sessions } from "../src/sessions.js";
-
-const server = spawn(process.env.TURNWIRE_PYTHON ?? "../../.venv/bin/python", ["test/server.py"], {
-  env: { ...process.env, OTEL_TRACES_EXPORTER: "console" },
-  stdio: ["pipe", "ignore", "pipe"],
-});
-const [address] = await once(createInterface(server.stderr), "line");
-after(() => server.stdin.end());
-
-const connect = () => new Client(address, { token: "right" });
-const script = (...steps: (string | [string, object | string])[]) => JSON.stringify(steps);
-const payment = { name: "pay", description: "Pay.", input: z.object({ cents: z.number() }) };
-const pay = tool({ ...payment, run: ({ cents }) => `Paid ${cents}.` });
-const guardedPay = tool({ ...payment, run: pay.run, needsApproval: ({ cents }) => cents > 100 && "A large sum." });
-
-async function approvalOf(run: Run): Promise<pb.Approval> {
-  for await (const { kind } of run) if (kind.case === "approvalRequested") return kind.value;
-  assert.fail("the run asked for no approval");
-}
+import { all } from "../src/verbs/base.js";
+import { address, approvalOf, connect, guardedPay, pay, payment, script } from "./support.js";
 
 test("a run has as many tools as it can have", async () => {
   await using client = connect();
@@ -56,7 +37,7 @@ test("ask returns for an approval, whose edited arguments then run", async () =>
   await client.approve(pendingApprovals[0]?.approvalId ?? "", { arguments: { cents: 7 } });
   const { sessionId } = await client.wait(runId);
   const results = [];
-  for await (const { content } of client.messages(sessionId)) {
+  for await (const { content } of client.listMessages(sessionId)) {
     for (const { kind } of content) if (kind.case === "toolResult") results.push(textOf(kind.value.content));
   }
   assert.deepEqual(results, ["Paid 7."]);
@@ -259,7 +240,8 @@ test("options that would be dropped are refused", async () => {
   await using client = connect();
   await assert.rejects(client.ask("Hello", { user_key: "ann" } as never), /unknown option "user_key".*userKey/);
   await assert.rejects(client.run("Hello", { tools: { pay } as never }), /tools is a list/);
-  await assert.rejects(client.effects({ key: [] }).next(), /key is a list/);
+  for (const key of [[], "", {}, [7, null], null])
+    assert.throws(() => client.listEffects({ key } as never), /key has a value/);
   assert.throws(() => new Client({ address } as never), /give the address first/);
 });
 
@@ -276,12 +258,6 @@ test("a result keeps what a Map or a Set holds, and says when it is an unread Re
   assert.equal(await resultOf(new Map([["orders", new Set([7n])]])), '{"orders":[7]}');
   assert.match(await resultOf(new Response("Paid.")), /the tool ran.*a Response is not data/);
 });
-
-async function all<T>(items: AsyncIterable<T>): Promise<T[]> {
-  const found = [];
-  for await (const item of items) found.push(item);
-  return found;
-}
 
 test("an agent is stored, started later, handed off, rated, rehearsed, published and archived", async () => {
   await using client = connect();
@@ -302,18 +278,18 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
   const startAt = new Date((Math.floor(Date.now() / 1000) + 3600) * 1000);
   await client.start(input, { startAt });
   await client.start(input, { startAfterMs: 7_200_000 });
-  const scheduled = await all(client.runs({ state: RunState.SCHEDULED }));
+  const scheduled = await all(client.listRuns({ state: RunState.SCHEDULED }));
   const hours = scheduled.map(({ startTime }) => Math.round((Number(startTime?.seconds) - Date.now() / 1000) / 3600));
   assert.deepEqual(hours, [2, 1]);
   await assert.rejects(client.start(input, { startAt, startAfterMs: 1 }), /not both/);
 
   await client.rateRun(runId, -1, "Slow.");
-  const rated = await all(client.runs({ rated: "down" }));
+  const rated = await all(client.listRuns({ rated: "down" }));
   assert.deepEqual(
     rated.map((each) => [each.runId, each.rating?.comment]),
     [[runId, "Slow."]],
   );
-  assert.deepEqual(await all(client.runs({ stopReasons: [] })), []);
+  assert.deepEqual(await all(client.listRuns({ stopReasons: [] })), []);
 
   await client.putAgent("support", { instructions: "Be quick." }, { publish: false });
   let done = 0n;
@@ -329,7 +305,7 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
   assert.equal((await client.getAgent("support")).version, 1);
   await client.publishAgent("support", 2);
   assert.deepEqual(
-    (await all(client.agentVersions("support"))).map((each) => each.published),
+    (await all(client.listAgentVersions("support"))).map((each) => each.published),
     [true, false],
   );
   const from = await client.putAgent(
@@ -343,18 +319,18 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
   assert.deepEqual((await client.putAgent("billing", { allowedTools: [] }, { from })).agent?.allowedTools, [""]);
   await client.archiveAgent("billing");
   assert.deepEqual(
-    (await all(client.agents())).map((each) => [each.name, each.version]),
+    (await client.listAgents()).map((each) => [each.name, each.version]),
     [["support", 2]],
   );
 });
 
 test("a later start's tools are served until it ends, though it has moved to a fork", { timeout: 20_000 }, async () => {
   await using client = connect();
-  const served = async () => (await client.stubs.admin.getHealth({})).hosts.some((each) => each.privateToolsets);
+  const served = async () => (await client.getHealth()).hosts.some((each) => each.privateToolsets);
   const { sessionId } = await client.ask(script("Hello."), { sessionKey: "moving" });
   const { runId } = await client.start("Later.", { sessionKey: "moving", tools: [pay], startAfterMs: 3_600_000 });
   await client.attach(runId);
-  await client.stubs.session.forkSession({ sessionId, takeSessionKey: true });
+  await client.forkSession(sessionId, { takeSessionKey: true });
   assert.equal(await served(), true);
   await (await client.attach(runId)).abort();
   while (await served());
