@@ -20,7 +20,7 @@ def read_arguments(arguments_json: str) -> dict[str, Any]:
     """Arguments that have no declared types. A fraction is a float, unless only a Decimal can hold it."""
 
     def number(digits: str) -> float | Decimal:
-        return float(digits) if _fits_float(exact := Decimal(digits)) else exact
+        return float(digits) if fits_float(exact := Decimal(digits)) else exact
 
     return dict(json.loads(arguments_json or "{}", parse_float=number))
 
@@ -55,12 +55,12 @@ def read_for(model: type[BaseModel], text: str) -> Any:
             return value
         kinds = {choice.get("type") for choice in choices} - {"null"}
         # In a union the number goes where it always went, unless that would round it.
-        return value if kinds == {"decimal"} or ("decimal" in kinds and not _fits_float(value)) else float(value)
+        return value if kinds == {"decimal"} or ("decimal" in kinds and not fits_float(value)) else float(value)
 
     return convert(json.loads(text, parse_float=Decimal), [shape])
 
 
-def _fits_float(number: Decimal) -> bool:
+def fits_float(number: Decimal) -> bool:
     return Decimal(repr(float(number))) == number
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -10,11 +11,13 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel, RootModel, TypeAdapter
 from pydantic_core import from_json
 
+from turnwire._numbers import fits_float
+
 _START = re.compile(r"(?:\A|```(?:json)?)\s*(?=[\[{])", re.IGNORECASE)
 _STRING_OR_NUMBER = re.compile(r'"(?:[^"\\]|\\.)*+"?|[-\d][-+.\deE]*')
 _OPEN_NUMBER = re.compile(r'"?[-\d][-+.\deE]*|"')
 """Money is often written as a string."""
-_FLOAT_DIGITS = 15
+_FRACTION = re.compile(r"-?\d+\.\d+")
 _MISSING: Any = object()
 
 
@@ -33,13 +36,13 @@ def read_partial(reply: str, model: type[Any] | None) -> Any:
 
 
 def _with_whole_numbers(text: str, exact: bool) -> str:
-    """Drops a number that may have more digits to come. If `exact`, quotes a fraction that a float might round."""
+    """Drops a number that may have more digits to come. If `exact`, quotes a fraction that a float would round."""
 
     def rewrite(found: re.Match[str]) -> str:
         token = found[0]
         if found.end() == len(text) and _OPEN_NUMBER.fullmatch(token):
             return ""
-        return f'"{token}"' if exact and token[0] != '"' and "." in token and len(token) > _FLOAT_DIGITS else token
+        return f'"{token}"' if exact and _FRACTION.fullmatch(token) and not fits_float(Decimal(token)) else token
 
     return _STRING_OR_NUMBER.sub(rewrite, text)
 

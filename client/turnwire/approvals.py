@@ -28,6 +28,7 @@ class Approval:
     tool_name: str
     arguments: dict[str, Any]
     """A fraction is a float, unless only a Decimal can hold it. Changing them here changes nothing."""
+    arguments_json: str
     cause: ApprovalCause
     """Code should approve only the causes that it was written for."""
     reason: str
@@ -41,6 +42,7 @@ class Approval:
     earlier_effect_count: int
     broken_rules: list[pb.BrokenRule]
     origins: list[pb.ValueOrigin]
+    approvers: list[str]
     expire_time: datetime
     user_key: str
     metadata: dict[str, str]
@@ -116,7 +118,7 @@ class Approver:
 
 
 def _parsed(approval: pb.Approval) -> Approval:
-    lists = ("said_since", "earlier_effects", "broken_rules", "origins")
+    lists = ("said_since", "earlier_effects", "broken_rules", "origins", "approvers")
     values: dict[str, Any] = {name: list(getattr(approval, name)) for name in lists} | {
         "arguments": read_arguments(approval.arguments_json),
         "cause": enum_name(pb.ApprovalCause, approval.cause),
