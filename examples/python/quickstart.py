@@ -26,8 +26,7 @@ def count_stock(item: str) -> str:
 async def main(server: str, model: str | None) -> None:
     async with Client(server, token=os.environ.get("TURNWIRE_TOKEN")) as client:
         result = await client.ask("How many of the item teapot are in stock?", model=model, tools=[count_stock])
-    if result.receipt.HasField("error"):
-        raise SystemExit(result.receipt.error.message)
+    result.raise_for_failure()
     print(result.text)
     print(f"[{result.receipt.steps} steps, {result.receipt.usage.output_tokens} tokens written]")
 

@@ -33,9 +33,9 @@ async def steer(client: Client, model: str | None) -> None:
 async def abort(client: Client, model: str | None) -> None:
     run = await client.run("Tell me a long story.", model=model)
     written = 0
-    async for event in run:
-        show(event)
-        written += len(event.text_delta.text)
+    async for text in run.text():
+        print(text, end="", flush=True)
+        written += len(text)
         if written > 40:
             await run.abort("that is enough")
             break
@@ -55,10 +55,10 @@ def show(event: pb.Event) -> None:
 
 
 async def show_end(run: Run) -> None:
-    receipt = (await run.result()).receipt
-    if receipt.HasField("error"):
-        raise SystemExit(receipt.error.message)
-    print(f"\n[{pb.StopReason.Name(receipt.stop_reason)}]\n")
+    result = await run.result()
+    if result.stop_reason != "aborted":
+        result.raise_for_failure()
+    print(f"\n[{result.stop_reason}]\n")
 
 
 async def main(server: str, model: str | None) -> None:

@@ -48,8 +48,8 @@ async def test_steer_and_abort(cli, remote, model):
     calls = [Call("get_weather", {"city": city}) for city in ("Oslo", "Lisbon")]
     model.script = [*calls, "Sunny.", Reply("Once upon a time " * 5, hold=Gate())]
     done = await cli(program=example("steer_and_abort.py"))
-    marks = [line for line in done.out.splitlines() if line.startswith(("[TOOL", "[STOP"))]
-    assert marks == ["[TOOL_STATUS_ABORTED]", "[TOOL_STATUS_OK]", "[STOP_REASON_COMPLETED]", "[STOP_REASON_ABORTED]"]
+    marks = [line for line in done.out.splitlines() if line.startswith(("[TOOL", "[completed", "[aborted"))]
+    assert marks == ["[TOOL_STATUS_ABORTED]", "[TOOL_STATUS_OK]", "[completed]", "[aborted]"]
 
 
 async def test_a_refund_is_held_to_its_limit_and_paid_by_a_restarted_agent(cli, remote, model):

@@ -114,7 +114,9 @@ async def test_the_readme(reader, model, addresses):
     address = addresses["127.0.0.1:7420"]
     config = f'listen = "{address}"\ndb = "turnwire.db"\n[providers.openai]\nbase_url = "{model.base_url}"\n'
     (reader.folder / "turnwire.toml").write_text(config)
-    (reader.folder / "first.py").write_text(first_block("python", readme).replace("127.0.0.1:7420", address))
+    program = first_block("python", readme)
+    assert len(program.splitlines()) <= 15 and not re.search(r"\b(json|v1|pb|protobuf)\b", program)
+    (reader.folder / "first.py").write_text(program.replace("127.0.0.1:7420", address))
     await reader.type(re.search(r"(?m)^.* turnwire serve$", readme.read_text())[0] + " & :")
     await reader.type("python first.py")
     assert "Refunded 500 cents of order 7." in reader.transcript

@@ -6,45 +6,42 @@ python agent.py --model PROVIDER:NAME
 import argparse
 import asyncio
 import os
+from functools import partial
 from pathlib import Path
 
 from ledger import Ledger
 
-from turnwire import Client, TurnwireError, text_of
-from turnwire import v1 as pb
+from turnwire import Approval, Client, TurnwireError, text_of
 
 REQUEST = "Order 7 arrived broken. Refund 4250 cents."
 
 
+def leave_to_a_person(server: str, approval: Approval) -> None:
+    print(f"Waiting for approval: {approval.preview}")
+    for said in approval.said_since:
+        print(f"  The user has since said {said!r}")
+    for earlier in approval.earlier_effects:
+        print(f"  It may repeat {earlier.call_id}: {earlier.result_text or 'its outcome is unknown'}")
+    print(f"  turnwire approvals approve {approval.approval_id} --server {server}")
+    print("  To pay another amount, add --arguments with the JSON. It asked for", approval.arguments_json, flush=True)
+
+
 async def main(request: str, server: str, model: str | None, ledger: Path, attach: str | None) -> None:
     books = Ledger(ledger)
-    tools = [books.look_up_order, books.refund]
+    options = {"tools": [books.look_up_order, books.refund], "on_approval": partial(leave_to_a_person, server)}
     async with Client(server, token=os.environ.get("TURNWIRE_TOKEN")) as client:
         if attach:
-            run = await client.attach(attach, tools=tools)
+            run = await client.attach(attach, **options)
         else:
-            run = await client.run(request, agent="refunds", model=model, tools=tools)
+            run = await client.run(request, agent="refunds", model=model, **options)
         print(f"If this program stops, go on with --attach {run.run_id}", flush=True)
         async for event in run:
-            if event.HasField("run_suspended"):
-                # Ask the server, since attaching replays approvals that may have been decided since.
-                async for approval in client.list_approvals(run.session_id):
-                    print(f"Waiting for approval: {approval.preview}")
-                    for said in approval.said_since:
-                        print(f"  The user has since said {said!r}")
-                    for earlier in approval.earlier_effects:
-                        print(f"  It may repeat {earlier.call_id}: {earlier.result_text or 'its outcome is unknown'}")
-                    print(f"  turnwire approvals approve {approval.approval_id} --server {server}", flush=True)
-                    print(
-                        "  To pay another amount, add --arguments with the JSON. It asked for", approval.arguments_json
-                    )
-            elif event.HasField("tool_ended"):
+            if event.HasField("tool_ended"):
                 called = event.tool_ended.result
                 print(f"[{called.tool_name}: {text_of(called.content)}]", flush=True)
         result = await run.result()
     print(result.text)
-    if result.receipt.stop_reason != pb.STOP_REASON_COMPLETED:
-        raise SystemExit(result.receipt.error.message or pb.StopReason.Name(result.receipt.stop_reason))
+    result.raise_for_failure()
 
 
 if __name__ == "__main__":
