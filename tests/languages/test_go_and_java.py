@@ -22,7 +22,19 @@ TOKEN = "the-token-of-the-tests"
 PRINCIPAL = f"""
 [principals.tests]
 token = "{TOKEN}"
-scopes = ["run", "read", "host", "approve", "admin"]
+scopes = ["run", "read", "host", "approve", "edit", "admin"]
+"""
+SET_ANSWERS = {"Fail.": Failure(401, "Wrong key"), "Go on at length.": "가" * 349_520}  # Just under 1 MiB.
+WORKFLOW = """
+events = ["arrived"]
+output = "${input.name}"
+steps = [{ id = "greet", agent = { instructions = "Be brief." }, prompt = "Say hello." }]
+"""
+WEBHOOK = """
+[[webhooks]]
+url = "{url}"
+secret = "whsec_{secret}"
+events = ["call_unknown"]
 """
 
 
@@ -38,18 +50,26 @@ def java(sdk):
 
 def pay_as_told(request):
     """Calls `pay` with the input as the arguments, and says the result. If it can, it first hands off to billing."""
+    told = request.messages[0].text
+    if told.startswith("Say "):
+        return told.removeprefix("Say ")
+    if told in SET_ANSWERS:
+        return SET_ANSWERS[told]
     if "hand_off" in request.tools:
         return Call("hand_off", {"agent": "billing"})
     if request.step > ("You are billing." in request.system):
         return request.results[-1]
-    return Call("pay", json.loads(request.messages[0].text))
+    return Call("pay", json.loads(told))
 
 
 @pytest.fixture
-async def server_env(spawn, model, crm):
+async def server_env(spawn, model, crm, tmp_path):
     """Where the SDKs' own tests find a server that traces."""
     model.script = pay_as_told
-    server = await spawn(config(crm, PRINCIPAL), http=ANY_PORT, env={"OTEL_TRACES_EXPORTER": "console"})
+    workflow = tmp_path / "greet.toml"
+    workflow.write_text(WORKFLOW)
+    extra = f'workflows = ["{workflow}"]' + PRINCIPAL + WEBHOOK.format(url=crm.url, secret="A" * 44)
+    server = await spawn(config(crm, extra), http=ANY_PORT, env={"OTEL_TRACES_EXPORTER": "console"})
     discarding_spans = asyncio.create_task(server.process.stdout.read())
     tokens = {"TURNWIRE_TEST_TOKEN": TOKEN, "TURNWIRE_TEST_CRM_TOKEN": token_for(crm, "Ann")}
     yield {"TURNWIRE_TEST_ADDRESS": server.address, **tokens}
@@ -94,11 +114,11 @@ async def test_the_readme_works_in_an_empty_folder(sdk, language, files, spawn, 
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)
 
-    model.script = lambda request: request.results[-1] if request.results else Call("track", {"id": ORDER})
+    model.script = lambda request: request.results[-1] if request.results else Call(*request.tools, {"id": ORDER})
     server = await spawn()
     [commands] = [text.replace("127.0.0.1:7420", server.address) for _, text in blocks if "127.0.0.1:7420" in text]
     output = call(project, "sh", "-ec", commands, TURNWIRE=str(checkout), **MAVEN_ENV)
-    assert f"STOP_REASON_COMPLETED Order {ORDER} has shipped.\n" in output
+    assert f"Order {ORDER} has shipped." in output and "completed" in output.lower()
     assert "WARNING" not in output
 
 
@@ -128,12 +148,13 @@ async def test_the_refund_example_pays_only_when_a_person_says_so(refund_example
     await server.kill()
     await server.start()
     answer = (await process.communicate(b"y\n"))[0].decode()
-    assert all(text in question for text in ("환불합니다.", f"Refund order {ORDER} in full.", NOTE))
+    assert f"Refund order {ORDER} in full." in question and NOTE in question
+    assert (question + answer).count("환불합니다.") == 1
     assert json.loads(model.requests[-1].results[-1]) == payment
-    assert answer.startswith("Result: {") and answer.endswith("[STOP_REASON_COMPLETED steps=2 tools_ok=1]\n")
+    assert "Result: {" in answer and answer.lower().endswith("completed steps=2 tools_ok=1]\n")
 
     unanswered = run()
-    assert "The operator said no." in unanswered.stdout and "tools_ok=0" in unanswered.stdout
+    assert "Approve?" in unanswered.stdout and "tools_ok=0" in unanswered.stdout
 
     model.script = [Failure(401, "Wrong key")]
     failed = run()

@@ -1,17 +1,15 @@
 import com.fasterxml.jackson.annotation.JsonProperty;
 import com.fasterxml.jackson.annotation.JsonPropertyDescription;
+import io.turnwire.PendingApproval;
 import io.turnwire.Request;
+import io.turnwire.Result;
 import io.turnwire.Run;
 import io.turnwire.Tool;
 import io.turnwire.ToolContext;
 import io.turnwire.ToolErrorException;
 import io.turnwire.TurnwireClient;
 import io.turnwire.TurnwireException;
-import io.turnwire.v1.Approval;
-import io.turnwire.v1.Event;
-import io.turnwire.v1.Message;
 import io.turnwire.v1.Receipt;
-import io.turnwire.v1.Role;
 import io.turnwire.v1.Tier;
 import java.io.BufferedReader;
 import java.io.IOException;
@@ -61,71 +59,40 @@ public final class Refund {
     return PAYMENTS.computeIfAbsent(context.callId(), key -> payment);
   }
 
-  public static void main(String[] arguments) throws IOException, InterruptedException {
+  public static void main(String[] arguments) throws InterruptedException {
     var request =
-        Request.builder("Refund order " + BROKEN_ORDER + ", which arrived broken.").tools(REFUND);
+        Request.builder("Refund order " + BROKEN_ORDER + ", which arrived broken.")
+            .tools(REFUND)
+            .onApproval(Refund::askAPerson);
     if (arguments.length > 1) {
       request.model(arguments[1]);
     }
-    try {
-      Receipt receipt =
-          converse(
-              arguments.length > 0 ? arguments[0] : TurnwireClient.DEFAULT_ADDRESS,
-              request.build());
+    String address = arguments.length > 0 ? arguments[0] : TurnwireClient.DEFAULT_ADDRESS;
+    try (var client = TurnwireClient.create(address);
+        Run run = client.run(request.build())) {
+      for (String text : run.text()) {
+        SCREEN.print(printable(text));
+      }
+      Result result = run.result().throwIfFailed();
+      Receipt receipt = result.receipt();
       SCREEN.printf(
           "%n[%s steps=%d tools_ok=%d]%n",
-          receipt.getStopReason(), receipt.getSteps(), receipt.getTools().getOk());
-      if (receipt.hasError()) {
-        fail(receipt.getError().getMessage());
-      }
+          result.stopReason(), receipt.getSteps(), receipt.getTools().getOk());
     } catch (TurnwireException error) {
-      fail(error.getMessage());
+      System.err.println("error: " + printable(error.getMessage()));
+      System.exit(1);
     }
   }
 
-  private static Receipt converse(String address, Request request)
-      throws IOException, InterruptedException {
-    try (var client = TurnwireClient.create(address);
-        Run run = client.run(request)) {
-      for (Event event : run) {
-        switch (event.getKindCase()) {
-          case MESSAGE_ADDED -> showIfReply(event.getMessageAdded());
-          case APPROVAL_REQUESTED -> askAPerson(client, event.getApprovalRequested());
-          default -> {}
-        }
-      }
-      return run.result().receipt();
-    }
-  }
-
-  /** Deltas come sooner, but those that are sent during a reconnect are lost. */
-  private static void showIfReply(Message message) {
-    if (message.getRole() == Role.ROLE_ASSISTANT) {
-      message.getContentList().forEach(block -> SCREEN.print(printable(block.getText())));
-    }
-  }
-
-  private static void askAPerson(TurnwireClient client, Approval approval)
-      throws IOException, InterruptedException {
+  private static boolean askAPerson(PendingApproval approval) throws IOException {
+    Payment payment = approval.arguments(Payment.class);
+    approval.saidSince().forEach(said -> SCREEN.print(printable("\nThe user added: " + said)));
     SCREEN.print(
         printable(
-            "%n%s%n%s %s%nAsked because %s.%nApprove? [y/N] "
-                .formatted(
-                    approval.getPreview(),
-                    approval.getToolName(),
-                    approval.getArgumentsJson(),
-                    approval.getReason())));
+            "%n%s%nNote: %s%nAsked because %s.%nApprove? [y/N] "
+                .formatted(approval.preview(), payment.note(), approval.reason())));
     String answer = KEYBOARD.readLine();
-    if (answer != null && answer.strip().equalsIgnoreCase("y")) {
-      client.approve(approval.getApprovalId());
-    } else {
-      client.deny(approval.getApprovalId(), "The operator said no.");
-    }
-  }
-
-  private static void fail(String message) {
-    System.err.println("error: " + printable(message));
-    System.exit(1);
+    return answer != null && answer.strip().equalsIgnoreCase("y");
   }
 
   /** Removes the control characters with which a model could drive the terminal. */

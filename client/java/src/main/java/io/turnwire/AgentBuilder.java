@@ -1,11 +1,15 @@
 package io.turnwire;
 
+import com.google.protobuf.Descriptors.FieldDescriptor;
 import io.turnwire.v1.Agent;
+import io.turnwire.v1.InterruptMode;
+import io.turnwire.v1.Tier;
 import io.turnwire.v1.ToolDefinition;
+import java.math.BigDecimal;
 import java.util.List;
 
 /**
- * The settings of an agent, which a {@link Request} and an {@link AgentDefinition} share.
+ * The settings of an agent, for every builder that describes one.
  *
  * @param <B> the builder itself
  */
@@ -15,6 +19,17 @@ public abstract class AgentBuilder<B extends AgentBuilder<B>> {
   abstract Agent.Builder definition();
 
   abstract B self();
+
+  /** Begins from a definition, such as a stored version's. The other settings override it. */
+  public B agent(Agent base) {
+    Agent own = definition().build();
+    definition().clear().mergeFrom(base);
+    own.getAllFields().keySet().stream()
+        .filter(FieldDescriptor::isRepeated)
+        .forEach(definition()::clearField);
+    definition().mergeFrom(own);
+    return self();
+  }
 
   /** Chooses the model, as {@code provider:name}. */
   public B model(String model) {
@@ -99,6 +114,102 @@ public abstract class AgentBuilder<B extends AgentBuilder<B>> {
   /** Chooses, by patterns, the tools that it is shown even then. An empty list means none. */
   public B pinnedTools(List<String> patterns) {
     definition().clearPinnedTools().addAllPinnedTools(orNone(patterns, ""));
+    return self();
+  }
+
+  /** Chooses the model that writes summaries and reviews memory. */
+  public B auxiliaryModel(String model) {
+    definition().setAuxiliaryModel(model);
+    return self();
+  }
+
+  /** Sets the riskiest tier that may run. */
+  public B riskCeiling(Tier tier) {
+    definition().setRiskCeiling(tier);
+    return self();
+  }
+
+  /** Has the model asked for a final answer after this many steps. */
+  public B maxSteps(int steps) {
+    definition().setMaxSteps(steps);
+    return self();
+  }
+
+  /** Limits the tokens of the whole run. */
+  public B maxTokens(long tokens) {
+    definition().getBudgetBuilder().setMaxTokens(tokens);
+    return self();
+  }
+
+  /** Limits what the run's model calls cost. */
+  public B maxCostUsd(BigDecimal dollars) {
+    definition().getBudgetBuilder().setMaxCostUsd(dollars.toPlainString());
+    return self();
+  }
+
+  /** Limits the run's time, less its waits for approvals and results. */
+  public B maxSeconds(double seconds) {
+    definition().getBudgetBuilder().setMaxSeconds(seconds);
+    return self();
+  }
+
+  /** Says what a steer does to running calls. */
+  public B interruptMode(InterruptMode mode) {
+    definition().setInterruptMode(mode);
+    return self();
+  }
+
+  /** Runs calls one at a time. */
+  public B sequentialTools(boolean on) {
+    definition().setSequentialTools(on);
+    return self();
+  }
+
+  /** Starts a call that is not read-only only after those before it have ended. */
+  public B orderedWrites(boolean on) {
+    definition().setOrderedWrites(on);
+    return self();
+  }
+
+  /** Has the answer fit a record, which {@link Result#output} then reads. */
+  public B output(Class<?> type) {
+    definition().setOutputSchemaJson(Content.schema(type));
+    return self();
+  }
+
+  /** Has the answer fit a JSON Schema. */
+  public B outputSchemaJson(String schema) {
+    definition().setOutputSchemaJson(schema);
+    return self();
+  }
+
+  /** Sets the model's temperature. */
+  public B temperature(double temperature) {
+    definition().setTemperature(temperature);
+    return self();
+  }
+
+  /** Limits the tokens of one reply. */
+  public B maxOutputTokens(int tokens) {
+    definition().setMaxOutputTokens(tokens);
+    return self();
+  }
+
+  /** Sets how hard the model thinks, such as "low". */
+  public B reasoningEffort(String effort) {
+    definition().setReasoningEffort(effort);
+    return self();
+  }
+
+  /** Says whether the model states its reason for each call, as it does by default. */
+  public B traceIntent(boolean on) {
+    definition().setTraceIntent(on);
+    return self();
+  }
+
+  /** Sets how often one call may give one result before the model is warned. */
+  public B maxRepeats(int repeats) {
+    definition().setMaxRepeats(repeats);
     return self();
   }
 

@@ -53,10 +53,19 @@ public final class AgentDefinition {
       return this;
     }
 
-    /**
-     * Sets whatever else the protocol offers, such as a budget or {@code end_users}. Here an empty
-     * list is one that is left out.
-     */
+    /** Says whether end users may start it. */
+    public Builder endUsers(boolean allowed) {
+      request.setEndUsers(allowed);
+      return this;
+    }
+
+    /** Makes it safe to store again, even from another process. */
+    public Builder requestId(String requestId) {
+      request.setRequestId(requestId);
+      return this;
+    }
+
+    /** Sets whatever else the protocol offers. Here an empty list is one that is left out. */
     public Builder customize(Consumer<PutAgentRequest.Builder> change) {
       change.accept(request);
       return this;

@@ -7,27 +7,34 @@ import io.grpc.ClientInterceptor;
 import io.grpc.ClientInterceptors;
 import io.grpc.ClientStreamTracer;
 import io.grpc.Context;
-import io.grpc.ManagedChannel;
 import io.grpc.Metadata;
 import io.grpc.MethodDescriptor;
 import io.grpc.Status;
 import io.grpc.StatusRuntimeException;
+import io.grpc.stub.AbstractStub;
+import io.turnwire.v1.AdminServiceGrpc;
 import io.turnwire.v1.AgentServiceGrpc;
 import io.turnwire.v1.SessionServiceGrpc;
 import io.turnwire.v1.StoredAgentServiceGrpc;
+import io.turnwire.v1.ToolServiceGrpc;
+import io.turnwire.v1.UserServiceGrpc;
+import io.turnwire.v1.WorkflowServiceGrpc;
 import java.lang.System.Logger;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.Iterator;
 import java.util.List;
+import java.util.UUID;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.ThreadLocalRandom;
+import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Consumer;
 import java.util.function.Function;
 import java.util.function.Supplier;
+import java.util.function.UnaryOperator;
 
-/** A client's channel and threads, and requests that outlive a broken connection. */
+/** A client's channels and threads, and requests that outlive a broken connection. */
 final class Connection {
   static final Logger LOG = System.getLogger("io.turnwire");
 
@@ -36,7 +43,7 @@ final class Connection {
   final Tracing tracing;
   final ExecutorService threads = Executors.newCachedThreadPool(Connection::daemon);
 
-  private final ManagedChannel managed;
+  private final Channels channels;
   private final String address;
   private final boolean renewsToken;
 
@@ -44,16 +51,28 @@ final class Connection {
   private volatile boolean reached;
 
   Connection(
-      ManagedChannel managed,
-      String address,
-      Bearer token,
-      Duration reconnectTimeout,
-      Tracing tracing) {
-    this.managed = managed;
+      Channels channels, String address, Bearer token, Duration reconnectTimeout, Tracing tracing) {
+    this.channels = channels;
     this.address = address;
     this.reconnectTimeout = reconnectTimeout;
     this.tracing = tracing;
     renewsToken = token != null && token.renews;
+    ClientInterceptor authorized = withOptions(options -> options.withCallCredentials(token));
+    channel =
+        ClientInterceptors.intercept(channels, authorized, whenSent(() -> reached = true), tracing);
+  }
+
+  private static ClientInterceptor withOptions(UnaryOperator<CallOptions> change) {
+    return new ClientInterceptor() {
+      @Override
+      public <Q, R> ClientCall<Q, R> interceptCall(
+          MethodDescriptor<Q, R> method, CallOptions given, Channel next) {
+        return next.newCall(method, change.apply(given));
+      }
+    };
+  }
+
+  private static ClientInterceptor whenSent(Runnable note) {
     var observer =
         new ClientStreamTracer.Factory() {
           @Override
@@ -62,21 +81,12 @@ final class Connection {
             return new ClientStreamTracer() {
               @Override
               public void outboundHeaders() {
-                reached = true;
+                note.run();
               }
             };
           }
         };
-    var options =
-        new ClientInterceptor() {
-          @Override
-          public <Q, R> ClientCall<Q, R> interceptCall(
-              MethodDescriptor<Q, R> method, CallOptions given, Channel next) {
-            return next.newCall(
-                method, given.withCallCredentials(token).withStreamTracerFactory(observer));
-          }
-        };
-    this.channel = ClientInterceptors.intercept(managed, options, tracing);
+    return withOptions(options -> options.withStreamTracerFactory(observer));
   }
 
   private static Thread daemon(Runnable work) {
@@ -95,6 +105,22 @@ final class Connection {
 
   StoredAgentServiceGrpc.StoredAgentServiceBlockingStub storedAgents() {
     return StoredAgentServiceGrpc.newBlockingStub(channel);
+  }
+
+  ToolServiceGrpc.ToolServiceBlockingStub tools() {
+    return ToolServiceGrpc.newBlockingStub(channel);
+  }
+
+  UserServiceGrpc.UserServiceBlockingStub users() {
+    return UserServiceGrpc.newBlockingStub(channel);
+  }
+
+  WorkflowServiceGrpc.WorkflowServiceBlockingStub workflows() {
+    return WorkflowServiceGrpc.newBlockingStub(channel);
+  }
+
+  AdminServiceGrpc.AdminServiceBlockingStub admin() {
+    return AdminServiceGrpc.newBlockingStub(channel);
   }
 
   /**
@@ -127,6 +153,35 @@ final class Connection {
     }
   }
 
+  /** Makes a request that is not safe to repeat. It is tried again only if it did nothing. */
+  <S extends AbstractStub<S>, T> T once(S stub, Function<S, T> attempt)
+      throws InterruptedException {
+    var outage = new Outage(reconnectTimeout);
+    while (true) {
+      var sent = new AtomicBoolean();
+      try {
+        return attempt.apply(stub.withInterceptors(whenSent(() -> sent.set(true))));
+      } catch (StatusRuntimeException failure) {
+        var error = TurnwireException.from(failure);
+        if (sent.get() && !error.didNothing()) {
+          throwIfStopped();
+          throw error;
+        }
+        outage.sleepOrThrow(error);
+      }
+    }
+  }
+
+  /** Returns every frame of a stream that ends by itself. After a break it starts again. */
+  <T> List<T> readAll(Supplier<Iterator<T>> open) throws InterruptedException {
+    return retry(
+        () -> {
+          var frames = new ArrayList<T>();
+          open.get().forEachRemaining(frames::add);
+          return frames;
+        });
+  }
+
   /** Reads a stream that is not safe to repeat. If {@code take} throws, the stream is cancelled. */
   <T> void streamOnce(Supplier<Iterator<T>> open, Consumer<T> take) throws InterruptedException {
     try (Context.CancellableContext call = Context.current().withCancellation()) {
@@ -146,19 +201,22 @@ final class Connection {
     }
   }
 
-  /** Returns the items of every page. {@code fetch} takes a page's token. */
-  <P, T> List<T> pages(
-      Function<String, P> fetch, Function<P, List<T>> items, Function<P, String> nextToken)
-      throws InterruptedException {
-    var all = new ArrayList<T>();
-    String next = "";
-    do {
-      String token = next;
-      P page = retry(() -> fetch.apply(token));
-      all.addAll(items.apply(page));
-      next = nextToken.apply(page);
-    } while (!next.isEmpty());
-    return all;
+  /** {@code fetch} takes a page's token. */
+  <P, T> Pages<T> pages(
+      Function<String, P> fetch, Function<P, List<T>> items, Function<P, String> nextToken) {
+    return new Pages<>(
+        token -> {
+          P page = retry(() -> fetch.apply(token));
+          return new Pages.Page<>(items.apply(page), nextToken.apply(page));
+        });
+  }
+
+  static String newRequestId() {
+    return UUID.randomUUID().toString();
+  }
+
+  static String orNewRequestId(String given) {
+    return given.isEmpty() ? newRequestId() : given;
   }
 
   boolean wasReached() {
@@ -166,11 +224,11 @@ final class Connection {
   }
 
   boolean isClosed() {
-    return managed.isShutdown();
+    return channels.isShutdown();
   }
 
   void close() {
-    managed.shutdownNow();
+    channels.shutdownNow();
     threads.shutdownNow();
   }
 
@@ -233,7 +291,7 @@ final class Connection {
 
     private void sleep(long millis) throws InterruptedException {
       Thread.sleep(millis + ThreadLocalRandom.current().nextLong(millis / 2));
-      managed.resetConnectBackoff(); // gRPC's own grows to two minutes.
+      channels.resetConnectBackoff(); // gRPC's own grows to two minutes.
       lastTry = System.nanoTime();
     }
 

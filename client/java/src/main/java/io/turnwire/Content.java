@@ -16,8 +16,11 @@ import com.github.victools.jsonschema.generator.SchemaVersion;
 import com.github.victools.jsonschema.module.jackson.JacksonModule;
 import com.github.victools.jsonschema.module.jackson.JacksonOption;
 import com.google.protobuf.MessageLite;
+import com.google.protobuf.Timestamp;
 import io.turnwire.v1.Block;
 import io.turnwire.v1.ToolOutput;
+import java.time.Instant;
+import java.util.Locale;
 import java.util.Optional;
 import java.util.regex.Pattern;
 
@@ -82,11 +85,32 @@ final class Content {
   }
 
   static <T> T arguments(String json, Class<T> type) {
+    return parse(json, type, "arguments");
+  }
+
+  static <T> T parse(String json, Class<T> type, String what) {
     try {
       return JSON.readValue(json, type);
     } catch (JsonProcessingException e) {
-      throw new IllegalArgumentException("invalid arguments: " + e.getOriginalMessage(), e);
+      throw new IllegalArgumentException("invalid " + what + ": " + e.getOriginalMessage(), e);
     }
+  }
+
+  static Timestamp timestamp(Instant time) {
+    return Timestamp.newBuilder()
+        .setSeconds(time.getEpochSecond())
+        .setNanos(time.getNano())
+        .build();
+  }
+
+  /** Turns STOP_REASON_COMPLETED into "completed", and an unspecified value into "". */
+  static String name(Enum<?> value, String prefix) {
+    return value.name().replace(prefix, "").replace("UNSPECIFIED", "").toLowerCase(Locale.ROOT);
+  }
+
+  static boolean isTextBlob(Block block) {
+    return block.getBlob().getMediaType().equals("text/plain")
+        && !block.getBlob().hasDocumentName();
   }
 
   /**
@@ -131,7 +155,7 @@ final class Content {
     var schema = new SchemaGenerator(config.build()).generateSchema(type);
     if (!schema.path("type").asText().equals("object")) {
       throw new IllegalArgumentException(
-          "a tool's arguments must be a record, not " + type.getName());
+          "arguments and outputs must be records, not " + type.getName());
     }
     return schema.toString();
   }

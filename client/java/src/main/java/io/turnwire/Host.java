@@ -34,7 +34,7 @@ final class Host {
   static final Duration FOREVER = Duration.ofNanos(Long.MAX_VALUE);
 
   /** How long a closing client waits for its last acks. */
-  private static final Duration FAREWELL = Duration.ofSeconds(2);
+  static final Duration FAREWELL = Duration.ofSeconds(2);
 
   /** An after-hook is shown a whole result. */
   private static final int MAX_FRAME_BYTES = 32 << 20;

@@ -42,9 +42,7 @@ final class Leases {
   <T> T start(Request request, Starter<T> starter, Function<T, String> runId)
       throws InterruptedException {
     Start.Builder start = request.start.toBuilder();
-    if (start.getRequestId().isEmpty()) {
-      start.setRequestId(UUID.randomUUID().toString());
-    }
+    start.setRequestId(Connection.orNewRequestId(start.getRequestId()));
     if (request.tools.isEmpty()) {
       return starter.send(start.build(), Context.ROOT);
     }
@@ -96,7 +94,7 @@ final class Leases {
     byRunId.get(runId).add(tools);
   }
 
-  private synchronized boolean has(String runId) {
+  synchronized boolean has(String runId) {
     return byRunId.containsKey(runId);
   }
 

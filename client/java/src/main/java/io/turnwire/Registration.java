@@ -48,6 +48,17 @@ public final class Registration implements AutoCloseable {
     return host.await(timeout, () -> gone && !host.holdsCallOf(this));
   }
 
+  /** Drains for as long as it takes. */
+  public void drain() throws InterruptedException {
+    drain(Host.FOREVER);
+  }
+
+  /** Closes it, and waits briefly until the server knows, so that no later run is sent here. */
+  public void stop() throws InterruptedException {
+    close();
+    host.await(Host.FAREWELL, () -> gone);
+  }
+
   /** Takes no more calls. Those that are running go on. */
   @Override
   public void close() {

@@ -1,63 +1,47 @@
 package io.turnwire;
 
-import com.google.protobuf.Timestamp;
-import io.turnwire.v1.Agent;
+import io.turnwire.v1.Block;
+import io.turnwire.v1.Message;
+import io.turnwire.v1.OnBusy;
+import io.turnwire.v1.OnDisconnect;
 import io.turnwire.v1.Start;
 import java.time.Duration;
 import java.time.Instant;
-import java.util.Objects;
+import java.util.List;
 import java.util.function.Consumer;
 
 /** What a run is to do. It is immutable. */
 public final class Request {
   final Start start;
   final Toolset tools;
+  final ApprovalHandler onApproval; // Null if there is none.
+  final boolean returnOnWait;
 
-  private Request(Builder builder) {
+  Request(RunBuilder<?> builder) {
     start = builder.start.build();
     tools = builder.tools;
+    onApproval = builder.onApproval;
+    returnOnWait = builder.returnOnWait;
   }
 
   /** Returns a builder of a request with the user's message. An empty one means "continue". */
   public static Builder builder(String input) {
+    return builder(input.isEmpty() ? List.of() : List.of(Content.text(input)));
+  }
+
+  /** Returns a builder of a request whose message may have images and documents. */
+  public static Builder builder(List<Block> input) {
     var builder = new Builder();
-    if (!input.isEmpty()) {
-      builder.start.addInput(Content.text(input));
-    }
+    builder.start.addAllInput(input);
     return builder;
   }
 
   /** A request's settings, all of which are optional. */
-  public static final class Builder extends AgentBuilder<Builder> {
-    private final Start.Builder start = Start.newBuilder();
-    private Toolset tools = Toolset.of();
-
+  public static final class Builder extends RunBuilder<Builder> {
     private Builder() {}
 
     @Override
-    Agent.Builder definition() {
-      return start.getAgentBuilder();
-    }
-
-    @Override
     Builder self() {
-      return this;
-    }
-
-    /** Names an agent, such as "support" or "support@3". */
-    public Builder agent(String name) {
-      start.getAgentBuilder().setName(name);
-      return this;
-    }
-
-    /** Serves these tools from this process for this run alone, until it ends. */
-    public Builder tools(Tool<?>... tools) {
-      return tools(Toolset.of(tools));
-    }
-
-    /** Serves these tools and hooks from this process for this run alone, until it ends. */
-    public Builder tools(Toolset tools) {
-      this.tools = Objects.requireNonNull(tools, "tools");
       return this;
     }
 
@@ -69,14 +53,7 @@ public final class Request {
 
     /** Stores the run now, to begin then. It replaces {@link #startAfter}. */
     public Builder startAt(Instant time) {
-      start.setStartTime(
-          Timestamp.newBuilder().setSeconds(time.getEpochSecond()).setNanos(time.getNano()));
-      return this;
-    }
-
-    /** Goes on with a session. */
-    public Builder sessionId(String sessionId) {
-      start.setSessionId(sessionId);
+      start.setStartTime(Content.timestamp(time));
       return this;
     }
 
@@ -86,31 +63,49 @@ public final class Request {
       return this;
     }
 
-    /** Says whose session it is. */
-    public Builder userKey(String userKey) {
-      start.setUserKey(userKey);
+    /** Says what to do if the session has a live run. By default the request is refused. */
+    public Builder onBusy(OnBusy policy) {
+      start.setOnBusy(policy);
       return this;
     }
 
-    /** Adds a fact for tools and hooks. No model sees it. */
-    public Builder metadata(String name, String value) {
-      start.putMetadata(name, value);
+    /** Says what becomes of the run if its {@link Run} is closed or lost. By default it goes on. */
+    public Builder onDisconnect(OnDisconnect policy) {
+      start.setOnDisconnect(policy);
       return this;
     }
 
-    /**
-     * Makes the request safe to repeat, even from another process. The default is a new random id
-     * each time that it is used.
-     */
-    public Builder requestId(String requestId) {
-      start.setRequestId(requestId);
+    /** Adds a fact for the model. */
+    public Builder signal(String name, String value) {
+      start.putSignals(name, value);
       return this;
     }
 
-    /**
-     * Sets whatever else the protocol offers, such as images or a budget. Here an empty list is one
-     * that is left out.
-     */
+    /** Gives a new session its title. */
+    public Builder title(String title) {
+      start.setTitle(title);
+      return this;
+    }
+
+    /** Gives your own id for the input, which its message keeps. */
+    public Builder messageId(String messageId) {
+      start.setMessageId(messageId);
+      return this;
+    }
+
+    /** Gives a new session a conversation to begin from. */
+    public Builder history(List<Message> messages) {
+      start.clearHistory().addAllHistory(messages);
+      return this;
+    }
+
+    /** Sets how long the server may hold deltas to merge them. */
+    public Builder mergeDeltas(Duration window) {
+      start.setMergeDeltasMs(Math.toIntExact(window.toMillis()));
+      return this;
+    }
+
+    /** Sets whatever else the protocol offers. Here an empty list is one that is left out. */
     public Builder customize(Consumer<Start.Builder> change) {
       change.accept(start);
       return this;

@@ -6,12 +6,13 @@ import io.grpc.Status;
 import io.grpc.stub.ClientCalls;
 import io.turnwire.v1.Ack;
 import io.turnwire.v1.AgentServiceGrpc;
+import io.turnwire.v1.AppMessage;
 import io.turnwire.v1.Attach;
+import io.turnwire.v1.Block;
 import io.turnwire.v1.Command;
 import io.turnwire.v1.Event;
 import io.turnwire.v1.Input;
 import io.turnwire.v1.OnDisconnect;
-import io.turnwire.v1.RunEnded;
 import io.turnwire.v1.RunRequest;
 import io.turnwire.v1.RunResponse;
 import io.turnwire.v1.Stop;
@@ -29,10 +30,18 @@ public final class Run implements Iterable<Event>, AutoCloseable {
   private final Leases leases;
   private final Ack ack;
   private final OnDisconnect onDisconnect;
-  private final Context refused;
+
+  /**
+   * Cancelled, with the error, if the run's tools are refused or its approvals cannot be decided.
+   */
+  private final Context.CancellableContext failed;
+
   private final EventStream events;
   private final EventStream hold;
-  private volatile RunEnded end;
+  private final EventStream approvals;
+  private final Transcript transcript = new Transcript();
+  private final ReplyText text;
+  private boolean iteratedFromStart;
 
   /** Sends a start or an attach until it is acknowledged. */
   Run(
@@ -40,14 +49,18 @@ public final class Run implements Iterable<Event>, AutoCloseable {
       Connection connection,
       Leases leases,
       Context refused,
-      RunRequest first)
+      RunRequest first,
+      ApprovalHandler onApproval)
       throws InterruptedException {
     this.client = client;
     this.connection = connection;
     this.leases = leases;
-    this.refused = refused;
-    onDisconnect = first.getStart().getOnDisconnect();
-    events = new EventStream(connection, refused, 0, cursor -> open(first));
+    failed = refused.withCancellation();
+    onDisconnect =
+        first.hasAttach()
+            ? first.getAttach().getOnDisconnect()
+            : first.getStart().getOnDisconnect();
+    events = new EventStream(connection, failed, 0, cursor -> open(first));
     RunResponse frame = events.read();
     if (frame == null || frame.getAcksCount() == 0) {
       events.close();
@@ -61,6 +74,33 @@ public final class Run implements Iterable<Event>, AutoCloseable {
         new EventStream(connection, Context.ROOT, cursor(), cursor -> attach(cursor, onDisconnect));
     if (onDisconnect == OnDisconnect.ON_DISCONNECT_ABORT) {
       connection.threads.execute(this::hold);
+    }
+    String logId = ack.getAsideSessionId().isEmpty() ? sessionId() : ack.getAsideSessionId();
+    text = new ReplyText(iterator(), block -> client.textOf(logId, block));
+    approvals =
+        new EventStream(
+            connection,
+            failed,
+            0,
+            cursor -> attach(cursor, OnDisconnect.ON_DISCONNECT_UNSPECIFIED));
+    if (onApproval != null) {
+      connection.threads.execute(() -> decide(new Approver(onApproval)));
+    }
+  }
+
+  /** Reads a stream of its own, from the start, since nobody may be reading the caller's. */
+  private void decide(Approver approver) {
+    try (approvals) {
+      for (Event event : approvals) {
+        if (event.hasApprovalRequested()) {
+          approver.settle(client, event.getApprovalRequested());
+        }
+      }
+    } catch (TurnwireException error) {
+      failed.cancel(error);
+    } catch (InterruptedException e) {
+      failed.cancel(
+          connection.isClosed() ? TurnwireException.closed() : TurnwireException.interrupted());
     }
   }
 
@@ -80,14 +120,12 @@ public final class Run implements Iterable<Event>, AutoCloseable {
    * The stream only listens. Commands go by Send, so that none waits behind events that nobody
    * reads.
    */
-  private EventStream.Frames open(RunRequest first) {
-    var frames =
-        ClientCalls.blockingServerStreamingCall(
-            connection.channel, AgentServiceGrpc.getRunMethod(), CallOptions.DEFAULT, first);
-    return () -> frames.hasNext() ? frames.next() : null;
+  private Iterator<RunResponse> open(RunRequest first) {
+    return ClientCalls.blockingServerStreamingCall(
+        connection.channel, AgentServiceGrpc.getRunMethod(), CallOptions.DEFAULT, first);
   }
 
-  private EventStream.Frames attach(long cursor, OnDisconnect policy) {
+  private Iterator<RunResponse> attach(long cursor, OnDisconnect policy) {
     var attach =
         Attach.newBuilder().setRunId(id()).setAfterSequence(cursor).setOnDisconnect(policy);
     return open(RunRequest.newBuilder().setAttach(attach).build());
@@ -110,73 +148,156 @@ public final class Run implements Iterable<Event>, AutoCloseable {
 
   @Override
   public Iterator<Event> iterator() {
-    return events.iterator(
-        event -> {
-          if (event.hasRunEnded()) {
-            noteEnd(event.getRunEnded());
-            events.close();
-          }
-        });
+    return new Pull<>(events::peek, event -> note(events.take()));
   }
 
-  private void noteEnd(RunEnded ended) {
-    end = ended;
-    leases.end(id());
+  private void note(Event event) {
+    iteratedFromStart |= event.hasRunStarted();
+    if (iteratedFromStart) {
+      transcript.add(event);
+    }
+    if (event.hasRunEnded()) {
+      leases.end(id());
+      events.close();
+    }
+  }
+
+  /**
+   * Returns the text of the run's replies as it comes, whole and once across reconnects. A blank
+   * line sets apart the replies of different steps, and one that was begun again in other words. It
+   * takes its events from {@link #iterator}, so use one or the other.
+   */
+  public Iterable<String> text() {
+    return text;
   }
 
   /** Waits for the run's end, through any approvals. It takes no events from an iterator. */
   public Result result() throws InterruptedException {
-    readToEnd(cursor());
-    readToEnd(0); // For a run that was attached to after its last event.
-    events.hangUp();
-    if (end == null) {
-      throw new TurnwireException(Status.Code.INTERNAL, "the stream ended before the run did");
-    }
-    return new Result(
-        id(),
-        sessionId(),
-        end.getText(),
-        end.getOutputJson(),
-        end.getReceipt(),
-        List.of(),
-        List.of());
-  }
-
-  private void readToEnd(long cursor) throws InterruptedException {
     try (var rest =
-        new EventStream(connection, refused, cursor, after -> attach(after, onDisconnect))) {
-      while (end == null && rest.peek() != null) {
-        Event event = rest.take();
-        if (event.hasRunEnded()) {
-          noteEnd(event.getRunEnded());
+        new EventStream(
+            connection, failed, transcript.cursor(), cursor -> attach(cursor, onDisconnect))) {
+      while (!transcript.hasEnded()) {
+        if (rest.peek() == null) {
+          throw new TurnwireException(Status.Code.INTERNAL, "the stream ended before the run did");
         }
+        transcript.add(rest.take());
       }
     }
+    leases.end(id());
+    events.hangUp();
+    return transcript.result(sessionId(), id());
   }
 
   /** Gives the model this input before its next step. */
-  public void steer(String text) throws InterruptedException {
-    send(Command.newBuilder().setSteer(Input.newBuilder().addContent(Content.text(text))));
+  public Ack steer(String text) throws InterruptedException {
+    return steer(List.of(Content.text(text)));
+  }
+
+  /** Steers with input that may have images and documents. */
+  public Ack steer(List<Block> content) throws InterruptedException {
+    return send(Command.newBuilder().setSteer(Input.newBuilder().addAllContent(content)));
   }
 
   /** Gives the model this input when it would otherwise be done. */
-  public void followUp(String text) throws InterruptedException {
-    send(Command.newBuilder().setFollowUp(Input.newBuilder().addContent(Content.text(text))));
+  public Ack followUp(String text) throws InterruptedException {
+    return followUp(List.of(Content.text(text)));
+  }
+
+  /** Follows up with input that may have images and documents. */
+  public Ack followUp(List<Block> content) throws InterruptedException {
+    return send(Command.newBuilder().setFollowUp(Input.newBuilder().addAllContent(content)));
   }
 
   /** Ends the run now. Calls that are not abortable are waited for. */
-  public void abort(String reason) throws InterruptedException {
-    send(Command.newBuilder().setAbort(Stop.newBuilder().setReason(reason)));
+  public Ack abort() throws InterruptedException {
+    return abort("");
   }
 
-  private void send(Command.Builder command) throws InterruptedException {
-    client.send(command.setRunId(id()).build());
+  /** Aborts, with a reason for the log. */
+  public Ack abort(String reason) throws InterruptedException {
+    return send(Command.newBuilder().setAbort(Stop.newBuilder().setReason(reason)));
   }
 
-  /** Stops following the run. The run goes on, and so do its tools. */
+  /** Ends the run after this step. A run with no input continues it. */
+  public Ack pause() throws InterruptedException {
+    return pause("");
+  }
+
+  /** Pauses, with a reason for the log. */
+  public Ack pause(String reason) throws InterruptedException {
+    return send(Command.newBuilder().setPause(Stop.newBuilder().setReason(reason)));
+  }
+
+  /** Lets a call run. */
+  public Ack approve(String approvalId) throws InterruptedException {
+    return approve(approvalId, "", null, "");
+  }
+
+  /** Lets a call run, with a reason for the audit log. */
+  public Ack approve(String approvalId, String reason) throws InterruptedException {
+    return approve(approvalId, reason, null, "");
+  }
+
+  /**
+   * Lets a call run.
+   *
+   * @param arguments a record or a map that replaces the model's, or null to keep those
+   * @param approver the person who decided, or ""
+   */
+  public Ack approve(String approvalId, String reason, Object arguments, String approver)
+      throws InterruptedException {
+    return send(Commands.approve(approvalId, reason, arguments, approver));
+  }
+
+  /** Refuses a call. */
+  public Ack deny(String approvalId) throws InterruptedException {
+    return deny(approvalId, "", "");
+  }
+
+  /** Refuses a call. The model sees the reason. */
+  public Ack deny(String approvalId, String reason) throws InterruptedException {
+    return deny(approvalId, reason, "");
+  }
+
+  /** Refuses a call, and names the person who decided. */
+  public Ack deny(String approvalId, String reason, String approver) throws InterruptedException {
+    return send(Commands.deny(approvalId, reason, approver));
+  }
+
+  /**
+   * Supplies the result of a call that was deferred or has an unknown outcome: anything that a tool
+   * may return. It also answers a pending call's question, which an error output declines.
+   */
+  public Ack resolve(String callId, Object result) throws InterruptedException {
+    return send(Commands.resolve(sessionId(), callId, result));
+  }
+
+  /** Stores a message in the session that no model sees. */
+  public Ack appendMessage(String text) throws InterruptedException {
+    return appendMessage(text, "");
+  }
+
+  /** Appends a message, with your own name for its type. */
+  public Ack appendMessage(String text, String label) throws InterruptedException {
+    return appendMessage(List.of(Content.text(text)), label);
+  }
+
+  /** Appends a message that may have images and documents. */
+  public Ack appendMessage(List<Block> content, String label) throws InterruptedException {
+    return send(
+        Command.newBuilder()
+            .setAppendMessage(AppMessage.newBuilder().setLabel(label).addAllContent(content)));
+  }
+
+  private Ack send(Command.Builder command) throws InterruptedException {
+    return client.send(command.setRunId(id()).build());
+  }
+
+  /** Stops following the run and deciding its approvals. The run goes on, and so do its tools. */
   @Override
   public void close() {
     hold.close();
+    approvals.close();
     events.close();
   }
 }

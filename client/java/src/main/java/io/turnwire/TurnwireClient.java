@@ -1,61 +1,27 @@
 package io.turnwire;
 
-import com.google.protobuf.ByteString;
 import io.grpc.Channel;
 import io.grpc.ChannelCredentials;
 import io.grpc.Context;
 import io.grpc.Grpc;
 import io.grpc.InsecureChannelCredentials;
-import io.grpc.ManagedChannel;
 import io.opentelemetry.api.OpenTelemetry;
 import io.turnwire.v1.Ack;
-import io.turnwire.v1.AdminServiceGrpc;
-import io.turnwire.v1.AgentSummary;
-import io.turnwire.v1.AgentVersion;
-import io.turnwire.v1.ArchiveAgentRequest;
-import io.turnwire.v1.AskRequest;
-import io.turnwire.v1.AskResponse;
-import io.turnwire.v1.Attach;
-import io.turnwire.v1.Command;
-import io.turnwire.v1.Decide;
-import io.turnwire.v1.DeleteCredentialRequest;
-import io.turnwire.v1.Effect;
-import io.turnwire.v1.GetAgentRequest;
-import io.turnwire.v1.GetBlobRequest;
-import io.turnwire.v1.ListAgentVersionsRequest;
-import io.turnwire.v1.ListAgentVersionsResponse;
-import io.turnwire.v1.ListAgentsRequest;
-import io.turnwire.v1.ListAgentsResponse;
-import io.turnwire.v1.ListEffectsRequest;
-import io.turnwire.v1.ListEffectsResponse;
-import io.turnwire.v1.ListMessagesRequest;
-import io.turnwire.v1.ListMessagesResponse;
-import io.turnwire.v1.ListRunsRequest;
-import io.turnwire.v1.ListRunsResponse;
-import io.turnwire.v1.Message;
-import io.turnwire.v1.PublishAgentRequest;
-import io.turnwire.v1.RateRunRequest;
-import io.turnwire.v1.RehearsalProgress;
-import io.turnwire.v1.RehearsalReport;
-import io.turnwire.v1.RehearseRequest;
-import io.turnwire.v1.ResolveCall;
-import io.turnwire.v1.RunInfo;
+import io.turnwire.v1.EmitEventRequest;
+import io.turnwire.v1.ListWorkflowsRequest;
 import io.turnwire.v1.RunRequest;
 import io.turnwire.v1.RunResponse;
 import io.turnwire.v1.SendRequest;
-import io.turnwire.v1.SetCredentialRequest;
-import io.turnwire.v1.ToolOutput;
-import io.turnwire.v1.ToolServiceGrpc;
-import io.turnwire.v1.UserServiceGrpc;
+import io.turnwire.v1.StartWorkflowRequest;
 import io.turnwire.v1.WatchRequest;
+import io.turnwire.v1.Workflow;
 import java.time.Duration;
-import java.util.ArrayList;
+import java.util.Iterator;
 import java.util.List;
+import java.util.Map;
 import java.util.Objects;
-import java.util.UUID;
 import java.util.concurrent.Callable;
 import java.util.concurrent.TimeUnit;
-import java.util.function.Consumer;
 
 /**
  * A connection to a Turnwire server, which starts and follows runs and serves tools from this
@@ -65,20 +31,21 @@ import java.util.function.Consumer;
  * requests and streams wait through outages: no event is lost or given twice, and no delivery of a
  * call is run twice. A request that is refused or given up throws {@link TurnwireException}.
  */
-public final class TurnwireClient implements AutoCloseable {
+public final class TurnwireClient extends AdminVerbs implements AutoCloseable {
   /** Where {@code turnwire serve} listens unless it is told otherwise. */
   public static final String DEFAULT_ADDRESS = "127.0.0.1:7420";
 
   private static final Duration CLOSE_GRACE = Duration.ofSeconds(5);
 
-  private final Connection connection;
   private final Host host;
   private final Leases leases;
+  private final Waits waits;
 
   private TurnwireClient(Connection connection) {
-    this.connection = connection;
+    super(connection);
     host = new Host(connection);
     leases = new Leases(connection, host);
+    waits = new Waits(this, connection, leases);
   }
 
   /** Returns a client with no TLS and no token. */
@@ -97,24 +64,39 @@ public final class TurnwireClient implements AutoCloseable {
         request,
         (start, refused) ->
             new Run(
-                this, connection, leases, refused, RunRequest.newBuilder().setStart(start).build()),
+                this,
+                connection,
+                leases,
+                refused,
+                RunRequest.newBuilder().setStart(start).build(),
+                request.onApproval),
         Run::id);
   }
 
   /**
-   * Starts a run, and waits until it ends or needs an approval or a call's result. In the second
-   * case, settle those and call {@link #await}.
+   * Starts a run, and waits until it ends, or needs a call's result or an approval that {@code
+   * onApproval} does not decide. Then settle those and call {@link #await(Result)}.
    */
   public Result ask(Request request) throws InterruptedException {
-    return resultOf(
-        leases.start(
-            request,
-            (start, refused) -> ask(AskRequest.newBuilder().setStart(start).build(), refused),
-            AskResponse::getRunId));
+    return waits.ask(request);
   }
 
-  private AskResponse ask(AskRequest request, Context refused) throws InterruptedException {
-    return connection.retry(refused, () -> connection.agents().ask(request));
+  /** Runs one tool with no model, through the same gates, and waits as {@link #ask} does. */
+  public Result invoke(Invocation invocation) throws InterruptedException {
+    return waits.invoke(invocation);
+  }
+
+  /**
+   * Waits again, with the same options, for an {@link #ask} or {@link #invoke} that was left
+   * waiting. If its client has been closed, this one takes over the run's tools.
+   */
+  public Result await(Result result) throws InterruptedException {
+    return waits.resume(result);
+  }
+
+  /** Waits for a run of which you have only the id, as {@link #ask} does. */
+  public Result await(String runId) throws InterruptedException {
+    return waits.resume(runId);
   }
 
   /**
@@ -122,44 +104,87 @@ public final class TurnwireClient implements AutoCloseable {
    * is open.
    */
   public Ack start(Request request) throws InterruptedException {
-    return leases.start(
-        request, (start, refused) -> send(SendRequest.newBuilder().setStart(start)), Ack::getRunId);
-  }
-
-  /** Waits again for a run that {@link #ask(Request)} left waiting. */
-  public Result await(String runId) throws InterruptedException {
-    return resultOf(ask(AskRequest.newBuilder().setRunId(runId).build(), leases.refused(runId)));
-  }
-
-  private Result resultOf(AskResponse answer) {
-    if (answer.hasReceipt()) {
-      leases.end(answer.getRunId());
+    if (request.onApproval != null) {
+      throw new IllegalArgumentException(
+          "start follows no run, so it takes no onApproval: use run or ask");
     }
-    return new Result(
-        answer.getRunId(),
-        answer.getSessionId(),
-        answer.getText(),
-        answer.getOutputJson(),
-        answer.getReceipt(),
-        answer.getPendingApprovalsList(),
-        answer.getPendingCallsList());
+    return leases.start(
+        request,
+        (start, refused) -> {
+          var send = SendRequest.newBuilder().setStart(start).build();
+          return connection.retry(() -> connection.agents().send(send)).getAck();
+        },
+        Ack::getRunId);
   }
 
-  /** Joins a run, live or ended, after the last event that you have handled (0 for none). */
+  /** Joins a run, live or ended, at its first event. */
+  public Run attach(String runId) throws InterruptedException {
+    return attach(runId, 0);
+  }
+
+  /** Joins a run after the last event that you have handled. */
   public Run attach(String runId, long afterSequence) throws InterruptedException {
-    return join(runId, afterSequence, Context.ROOT);
-  }
-
-  private Run join(String runId, long afterSequence, Context refused) throws InterruptedException {
-    var attach = Attach.newBuilder().setRunId(runId).setAfterSequence(afterSequence);
-    return new Run(
-        this, connection, leases, refused, RunRequest.newBuilder().setAttach(attach).build());
+    return attach(runId, afterSequence, Toolset.of());
   }
 
   /** Joins a run, and serves from here the tools and hooks that its request brought. */
   public Run attach(String runId, long afterSequence, Toolset tools) throws InterruptedException {
-    leases.takeBack(runId, tools);
-    return join(runId, afterSequence, leases.refused(runId));
+    return attach(Attachment.builder(runId).afterSequence(afterSequence).tools(tools).build());
+  }
+
+  /** Joins a run, with any of the options. */
+  public Run attach(Attachment attachment) throws InterruptedException {
+    Context refused = Context.ROOT;
+    if (!attachment.tools.isEmpty()) {
+      leases.takeBack(attachment.attach.getRunId(), attachment.tools);
+      refused = leases.refused(attachment.attach.getRunId());
+    }
+    var first = RunRequest.newBuilder().setAttach(attachment.attach).build();
+    return new Run(this, connection, leases, refused, first, attachment.onApproval);
+  }
+
+  /** Returns the tenant's workflows. */
+  public List<Workflow> listWorkflows() throws InterruptedException {
+    return connection
+        .retry(
+            () -> connection.workflows().listWorkflows(ListWorkflowsRequest.getDefaultInstance()))
+        .getWorkflowsList();
+  }
+
+  /** Starts a workflow. Its input is a record or a map, or null for none. */
+  public Run startWorkflow(String name, Object input) throws InterruptedException {
+    return startWorkflow(name, input, "", Map.of());
+  }
+
+  /** Starts a workflow with metadata, and with a request id that makes it safe to repeat, or "". */
+  public Run startWorkflow(
+      String name, Object input, String requestId, Map<String, String> metadata)
+      throws InterruptedException {
+    var request =
+        StartWorkflowRequest.newBuilder()
+            .setRequestId(Connection.orNewRequestId(requestId))
+            .setName(name)
+            .setInputJson(input == null ? "" : Content.json(input))
+            .putAllMetadata(metadata)
+            .build();
+    return attach(
+        connection.retry(() -> connection.workflows().startWorkflow(request)).getAck().getRunId());
+  }
+
+  /** Starts every workflow that an event triggers, and names their runs. The input may be null. */
+  public List<Ack> emit(String event, Object input) throws InterruptedException {
+    return emit(event, input, "");
+  }
+
+  /** Emits an event with a request id, which makes it safe to repeat. */
+  public List<Ack> emit(String event, Object input, String requestId) throws InterruptedException {
+    var request =
+        EmitEventRequest.newBuilder()
+            .setRequestId(Connection.orNewRequestId(requestId))
+            .setEvent(event)
+            .setInputJson(input == null ? "" : Content.json(input))
+            .build();
+    return connection.retry(() -> connection.workflows().emitEvent(request)).getAcksList();
   }
 
   /**
@@ -167,18 +192,35 @@ public final class TurnwireClient implements AutoCloseable {
    * the stream is closed.
    */
   public EventStream watch(String sessionId, long afterSequence) {
-    var request = WatchRequest.newBuilder().setSessionId(sessionId);
+    return watch(sessionId, afterSequence, false);
+  }
+
+  /** Watches a session, and with {@code stopAtEnd} ends after its stored events. */
+  public EventStream watch(String sessionId, long afterSequence, boolean stopAtEnd) {
+    var request = WatchRequest.newBuilder().setSessionId(sessionId).setStopAtEnd(stopAtEnd);
     return new EventStream(
         connection,
         Context.ROOT,
         afterSequence,
         cursor -> {
           var frames = connection.agents().watch(request.setAfterSequence(cursor).build());
-          return () ->
-              frames.hasNext()
-                  ? RunResponse.newBuilder().addAllEvents(frames.next().getEventsList()).build()
-                  : null;
+          return new Iterator<>() {
+            @Override
+            public boolean hasNext() {
+              return frames.hasNext();
+            }
+
+            @Override
+            public RunResponse next() {
+              return RunResponse.newBuilder().addAllEvents(frames.next().getEventsList()).build();
+            }
+          };
         });
+  }
+
+  /** Returns the tenant's runs that end, and its approvals and calls that wait or are settled. */
+  public ActivityStream activity(ActivityFilter filter) throws InterruptedException {
+    return new ActivityStream(connection, filter);
   }
 
   /**
@@ -191,189 +233,8 @@ public final class TurnwireClient implements AutoCloseable {
   }
 
   /**
-   * Sends any command, and returns once it is on disk. It takes effect once, however often it has
-   * to be sent.
-   */
-  public Ack send(Command command) throws InterruptedException {
-    var identified = command.toBuilder();
-    if (command.getRequestId().isEmpty()) {
-      identified.setRequestId(UUID.randomUUID().toString());
-    }
-    return send(SendRequest.newBuilder().setCommand(identified));
-  }
-
-  private Ack send(SendRequest.Builder request) throws InterruptedException {
-    return connection.retry(() -> connection.agents().send(request.build())).getAck();
-  }
-
-  /** Lets a call run. To name the approver or change the arguments, use {@link #send}. */
-  public void approve(String approvalId) throws InterruptedException {
-    send(
-        Command.newBuilder()
-            .setDecide(Decide.newBuilder().setApprovalId(approvalId).setApprove(true))
-            .build());
-  }
-
-  /** Refuses a call. The model sees the reason. */
-  public void deny(String approvalId, String reason) throws InterruptedException {
-    send(
-        Command.newBuilder()
-            .setDecide(Decide.newBuilder().setApprovalId(approvalId).setReason(reason))
-            .build());
-  }
-
-  /**
-   * Supplies the result of a call that was deferred or has an unknown outcome: anything that a tool
-   * may return. It also answers a pending call's question, which an error output declines.
-   */
-  public void resolve(String sessionId, String callId, Object result) throws InterruptedException {
-    ToolOutput output = Content.output(result);
-    var resolve =
-        ResolveCall.newBuilder()
-            .setSessionId(sessionId)
-            .setCallId(callId)
-            .addAllContent(output.getContentList())
-            .setDetailsJson(output.getDetailsJson())
-            .setIsError(output.getIsError());
-    send(Command.newBuilder().setResolveCall(resolve).build());
-  }
-
-  /** Stores the token that this user's calls to a {@code per_user} MCP server carry. */
-  public void setCredential(String userKey, String server, String token)
-      throws InterruptedException {
-    var users = UserServiceGrpc.newBlockingStub(connection.channel);
-    var request = SetCredentialRequest.newBuilder().setUserKey(userKey).setServer(server);
-    connection.retry(() -> users.setCredential(request.setToken(token).build()));
-  }
-
-  /** Deletes the user's token or sign-in for that server, if there is one. */
-  public void deleteCredential(String userKey, String server) throws InterruptedException {
-    var users = UserServiceGrpc.newBlockingStub(connection.channel);
-    var request = DeleteCredentialRequest.newBuilder().setUserKey(userKey).setServer(server);
-    connection.retry(() -> users.deleteCredential(request.build()));
-  }
-
-  /** Fetches the content that a blob block stands in for. */
-  public byte[] blob(String sessionId, String blobId) throws InterruptedException {
-    var request = GetBlobRequest.newBuilder().setSessionId(sessionId).setBlobId(blobId).build();
-    return connection.retry(
-        () -> {
-          var pieces = new ArrayList<ByteString>();
-          connection
-              .sessions()
-              .getBlob(request)
-              .forEachRemaining(piece -> pieces.add(piece.getData()));
-          return ByteString.copyFrom(pieces).toByteArray();
-        });
-  }
-
-  /** Returns all of a session's messages, oldest first. */
-  public List<Message> messages(String sessionId) throws InterruptedException {
-    var request = ListMessagesRequest.newBuilder().setSessionId(sessionId);
-    return connection.pages(
-        token -> connection.sessions().listMessages(request.setPageToken(token).build()),
-        ListMessagesResponse::getMessagesList,
-        ListMessagesResponse::getNextPageToken);
-  }
-
-  /**
-   * Returns the calls that changed something, or may have, newest first.
-   *
-   * @param toolName the tool, or "" for every tool
-   * @param key nothing, or a value for each path of {@link Tool.Builder#oncePer}
-   */
-  public List<Effect> effects(String toolName, String... key) throws InterruptedException {
-    var tools = ToolServiceGrpc.newBlockingStub(connection.channel);
-    var request = ListEffectsRequest.newBuilder().setToolName(toolName).addAllKey(List.of(key));
-    return connection.pages(
-        token -> tools.listEffects(request.setPageToken(token).build()),
-        ListEffectsResponse::getEffectsList,
-        ListEffectsResponse::getNextPageToken);
-  }
-
-  /**
-   * Returns the runs that fit a filter, newest first. In it, an empty list is one that is left out.
-   */
-  public List<RunInfo> runs(ListRunsRequest filter) throws InterruptedException {
-    return connection.pages(
-        token -> connection.agents().listRuns(filter.toBuilder().setPageToken(token).build()),
-        ListRunsResponse::getRunsList,
-        ListRunsResponse::getNextPageToken);
-  }
-
-  /** Keeps a score from -1 to 1 with a run that has ended, in place of any earlier one. */
-  public void rateRun(String runId, double score, String comment) throws InterruptedException {
-    var request = RateRunRequest.newBuilder().setRunId(runId).setScore(score).setComment(comment);
-    request.setRequestId(UUID.randomUUID().toString());
-    connection.retry(() -> connection.agents().rateRun(request.build()));
-  }
-
-  /**
-   * Tries an agent on stored runs, and calls no tool. Its model costs money, so a broken connection
-   * throws, and nothing is tried again.
-   */
-  public RehearsalReport rehearse(RehearseRequest request, Consumer<RehearsalProgress> onProgress)
-      throws InterruptedException {
-    var report = RehearsalReport.newBuilder();
-    connection.streamOnce(
-        () -> AdminServiceGrpc.newBlockingStub(connection.channel).rehearse(request),
-        frame -> {
-          report.mergeFrom(frame.getReport());
-          if (frame.hasProgress()) {
-            onProgress.accept(frame.getProgress());
-          }
-        });
-    return report.build();
-  }
-
-  /** Stores a new version of an agent. Like the next four, it needs the scope {@code admin}. */
-  public AgentVersion putAgent(AgentDefinition definition) throws InterruptedException {
-    var request = definition.request.toBuilder();
-    if (request.getRequestId().isEmpty()) {
-      request.setRequestId(UUID.randomUUID().toString());
-    }
-    return connection.retry(() -> connection.storedAgents().putAgent(request.build())).getVersion();
-  }
-
-  /** Returns a version of a stored agent. 0 means the published one or, if none is, the newest. */
-  public AgentVersion getAgent(String name, int version) throws InterruptedException {
-    var request = GetAgentRequest.newBuilder().setName(name).setVersion(version).build();
-    return connection.retry(() -> connection.storedAgents().getAgent(request)).getVersion();
-  }
-
-  /** Returns a stored agent's versions, newest first. */
-  public List<AgentVersion> agentVersions(String name) throws InterruptedException {
-    var request = ListAgentVersionsRequest.newBuilder().setName(name);
-    return connection.pages(
-        token -> connection.storedAgents().listAgentVersions(request.setPageToken(token).build()),
-        ListAgentVersionsResponse::getVersionsList,
-        ListAgentVersionsResponse::getNextPageToken);
-  }
-
-  /** Makes a version the one that runs. An earlier one rolls the agent back. */
-  public AgentVersion publishAgent(String name, int version) throws InterruptedException {
-    var request = PublishAgentRequest.newBuilder().setName(name).setVersion(version).build();
-    return connection.retry(() -> connection.storedAgents().publishAgent(request)).getVersion();
-  }
-
-  /** Stops an agent from being started, until a version is published again. */
-  public void archiveAgent(String name) throws InterruptedException {
-    var request = ArchiveAgentRequest.newBuilder().setName(name).build();
-    connection.retry(() -> connection.storedAgents().archiveAgent(request));
-  }
-
-  /** Returns the config's agents that the tenant may run, and then its stored ones. */
-  public List<AgentSummary> agents() throws InterruptedException {
-    var request = ListAgentsRequest.newBuilder();
-    return connection.pages(
-        token -> connection.agents().listAgents(request.setPageToken(token).build()),
-        ListAgentsResponse::getAgentsList,
-        ListAgentsResponse::getNextPageToken);
-  }
-
-  /**
-   * Returns the channel, with the client's credentials, for the RPCs that have no method here:
-   * {@code AdminServiceGrpc.newBlockingStub(client.channel())}. Such calls are not retried.
+   * Returns the channel, with the client's credentials, for a generated stub: {@code
+   * AdminServiceGrpc.newBlockingStub(client.channel())}. Such calls are not retried.
    */
   public Channel channel() {
     return connection.channel;
@@ -458,13 +319,16 @@ public final class TurnwireClient implements AutoCloseable {
 
     /** Returns the client, which the caller must close. */
     public TurnwireClient build() {
-      ManagedChannel channel =
-          Grpc.newChannelBuilder(address, credentials)
-              .keepAliveTime(10, TimeUnit.SECONDS)
-              .keepAliveTimeout(10, TimeUnit.SECONDS)
-              .build();
+      ChannelCredentials chosen = credentials;
+      var channels =
+          new Channels(
+              () ->
+                  Grpc.newChannelBuilder(address, chosen)
+                      .keepAliveTime(10, TimeUnit.SECONDS)
+                      .keepAliveTimeout(10, TimeUnit.SECONDS)
+                      .build());
       return new TurnwireClient(
-          new Connection(channel, address, token, reconnectTimeout, new Tracing(openTelemetry)));
+          new Connection(channels, address, token, reconnectTimeout, new Tracing(openTelemetry)));
     }
   }
 }

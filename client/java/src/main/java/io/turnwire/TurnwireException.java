@@ -7,8 +7,8 @@ import java.time.Duration;
 import java.util.Objects;
 
 /**
- * A request that the server refused, or that did not reach it. A run that fails is not one: its
- * receipt says why it stopped.
+ * A request that the server refused, or that did not reach it. A run that fails is one only for
+ * {@link Result#throwIfFailed}.
  */
 public final class TurnwireException extends RuntimeException {
   private static final long serialVersionUID = 1L;
@@ -20,6 +20,10 @@ public final class TurnwireException extends RuntimeException {
 
   TurnwireException(Status.Code code, String message) {
     this(code, message, "", "", Duration.ZERO);
+  }
+
+  TurnwireException(Status.Code code, String message, String reason) {
+    this(code, message, reason, "", Duration.ZERO);
   }
 
   TurnwireException(Refusal refusal) {
@@ -75,6 +79,12 @@ public final class TurnwireException extends RuntimeException {
         Status.Code.CANCELLED, "the client is closed", "CLIENT_CLOSED", "", Duration.ZERO);
   }
 
+  /** For an iterator, which cannot throw {@link InterruptedException}. It sets the flag again. */
+  static TurnwireException interrupted() {
+    Thread.currentThread().interrupt();
+    return new TurnwireException(Status.Code.CANCELLED, "the thread was interrupted");
+  }
+
   static TurnwireException tokenFailed(Throwable cause) {
     String message = "the token function failed: " + cause;
     var error =
@@ -105,6 +115,11 @@ public final class TurnwireException extends RuntimeException {
 
   boolean isAboutToken() {
     return reason.equals("TOKEN_EXPIRED") || reason.equals("TOKEN_FAILED");
+  }
+
+  /** The server turned the request away before it began. */
+  boolean didNothing() {
+    return !retryAfter.isZero() || (reason.equals("TOKEN_EXPIRED") && !field.isEmpty());
   }
 
   /** Proxies report a broken connection under many codes, but only the server gives a reason. */

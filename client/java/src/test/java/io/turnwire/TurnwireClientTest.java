@@ -1,5 +1,11 @@
 package io.turnwire;
 
+import static io.turnwire.LiveServer.ADDRESS;
+import static io.turnwire.LiveServer.PAY;
+import static io.turnwire.LiveServer.TOKEN;
+import static io.turnwire.LiveServer.connect;
+import static io.turnwire.LiveServer.pay;
+import static io.turnwire.LiveServer.paying;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertThrows;
@@ -10,11 +16,11 @@ import io.opentelemetry.api.trace.Span;
 import io.opentelemetry.api.trace.SpanContext;
 import io.opentelemetry.api.trace.TraceFlags;
 import io.opentelemetry.api.trace.TraceState;
+import io.turnwire.LiveServer.Payment;
 import io.turnwire.v1.AgentSummary;
 import io.turnwire.v1.AgentVersion;
 import io.turnwire.v1.Call;
 import io.turnwire.v1.Event;
-import io.turnwire.v1.ListRunsRequest;
 import io.turnwire.v1.QuestionKind;
 import io.turnwire.v1.RehearseRequest;
 import io.turnwire.v1.RunInfo;
@@ -35,33 +41,9 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.Timeout;
 import org.junit.jupiter.api.condition.EnabledIfEnvironmentVariable;
 
-/**
- * Against the server of tests/languages/test_go_and_java.py. Its model calls "pay" with the input
- * as the arguments, and then says the result.
- */
 @EnabledIfEnvironmentVariable(named = "TURNWIRE_TEST_ADDRESS", matches = ".+")
 @Timeout(120)
 class TurnwireClientTest {
-  record Payment(long cents) {}
-
-  private static final String ADDRESS = System.getenv("TURNWIRE_TEST_ADDRESS");
-  private static final String TOKEN = System.getenv("TURNWIRE_TEST_TOKEN");
-  private static final Tool<Payment> PAY = pay((payment, context) -> "Paid.");
-
-  private static TurnwireClient connect() {
-    return TurnwireClient.builder(ADDRESS).token(TOKEN).build();
-  }
-
-  private static Tool<Payment> pay(Tool.Handler<Payment, ?> handler) {
-    return Tool.builder("pay", Payment.class)
-        .needsApproval(payment -> payment.cents() > 5000)
-        .build(handler);
-  }
-
-  private static Request.Builder paying(long cents, Tool<Payment> tool) {
-    return Request.builder("{\"cents\": " + cents + "}").tools(tool);
-  }
-
   @Test
   void aRunHasAsManyToolsAsItCanHave() throws InterruptedException {
     var tools = new Tool<?>[5000];
@@ -167,16 +149,16 @@ class TurnwireClientTest {
 
       client.start(Request.builder("{}").startAt(Instant.now().plusSeconds(3600)).build());
       client.start(Request.builder("{}").startAfter(Duration.ofHours(2)).build());
-      var scheduled = ListRunsRequest.newBuilder().setState(RunState.RUN_STATE_SCHEDULED).build();
+      var scheduled = RunFilter.builder().state(RunState.RUN_STATE_SCHEDULED).build();
       long now = Instant.now().getEpochSecond();
       assertEquals(
           List.of(2L, 1L),
-          client.runs(scheduled).stream()
+          client.listRuns(scheduled).stream()
               .map(run -> Math.round((run.getStartTime().getSeconds() - now) / 3600.0))
               .toList());
 
       client.rateRun(runId, -1, "Slow.");
-      var rated = client.runs(ListRunsRequest.newBuilder().setRated("down").build());
+      var rated = client.listRuns(RunFilter.builder().rated("down").build());
       assertEquals(List.of(runId), rated.stream().map(RunInfo::getRunId).toList());
 
       client.putAgent(AgentDefinition.builder("support").draft().build());
@@ -193,14 +175,14 @@ class TurnwireClientTest {
           assertThrows(TurnwireException.class, () -> client.rehearse(ofNobody, progress -> {}))
               .code());
 
-      assertEquals(1, client.getAgent("support", 0).getVersion());
+      assertEquals(1, client.getAgent("support").getVersion());
       client.publishAgent("support", 2);
       assertEquals(
           List.of(true, false),
-          client.agentVersions("support").stream().map(AgentVersion::getPublished).toList());
+          client.listAgentVersions("support").stream().map(AgentVersion::getPublished).toList());
       client.archiveAgent("billing");
       assertEquals(
-          List.of("support"), client.agents().stream().map(AgentSummary::getName).toList());
+          List.of("support"), client.listAgents().stream().map(AgentSummary::getName).toList());
     }
   }
 

@@ -15,6 +15,7 @@ import io.turnwire.TurnwireException;
 import io.turnwire.v1.Approval;
 import io.turnwire.v1.Effect;
 import io.turnwire.v1.Event;
+import io.turnwire.v1.ListEffectsRequest;
 import io.turnwire.v1.Message;
 import io.turnwire.v1.OnDisconnect;
 import java.io.BufferedReader;
@@ -156,13 +157,16 @@ public final class Adapter {
       case "messages" -> {
         return Map.of(
             "sequences",
-            client.messages(field.apply("session_id")).stream().map(Message::getSequence).toList());
+            client.listMessages(field.apply("session_id")).stream()
+                .map(Message::getSequence)
+                .toList());
       }
       case "effects" -> {
-        var key = JSON.convertValue(request.get("key"), String[].class);
-        return Map.of(
-            "call_ids",
-            client.effects(field.apply("tool_name"), key).stream().map(Effect::getCallId).toList());
+        var key = List.of(JSON.convertValue(request.get("key"), String[].class));
+        var all = ListEffectsRequest.newBuilder().setToolName(field.apply("tool_name")).build();
+        var effects =
+            key.isEmpty() ? client.listEffects(all) : client.listEffects(all.getToolName(), key);
+        return Map.of("call_ids", effects.stream().map(Effect::getCallId).toList());
       }
       default -> throw new IllegalArgumentException("unknown op " + field.apply("op"));
     }
@@ -177,7 +181,7 @@ public final class Adapter {
     }
     start.agent(request.path("agent").asText());
     if (request.path("on_disconnect").asText().equals("abort")) {
-      start.customize(each -> each.setOnDisconnect(OnDisconnect.ON_DISCONNECT_ABORT));
+      start.onDisconnect(OnDisconnect.ON_DISCONNECT_ABORT);
     }
     return withEmptyLists(start, request).build();
   }
