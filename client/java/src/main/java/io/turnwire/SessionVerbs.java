@@ -79,6 +79,11 @@ abstract class SessionVerbs extends RunVerbs {
         ListMessagesResponse::getNextPageToken);
   }
 
+  /** Searches the sessions that have no user key. */
+  public Pages<SearchHit> searchSessions(String query) {
+    return searchSessions(query, "");
+  }
+
   /** Finds the messages that hold every word of a query, in sessions with exactly this user key. */
   public Pages<SearchHit> searchSessions(String query, String userKey) {
     return searchSessions(

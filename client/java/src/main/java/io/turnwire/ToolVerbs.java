@@ -26,6 +26,11 @@ abstract class ToolVerbs extends SessionVerbs {
     super(connection);
   }
 
+  /** Returns the tools of an inline agent with no settings. */
+  public ListToolsResponse listTools() throws InterruptedException {
+    return listTools(AgentOptions.builder().build());
+  }
+
   /**
    * Returns the tools that an agent would be allowed, and warnings about sources that could not be
    * listed.
@@ -89,6 +94,11 @@ abstract class ToolVerbs extends SessionVerbs {
         token -> connection.tools().listAudit(request.toBuilder().setPageToken(token).build()),
         ListAuditResponse::getEntriesList,
         ListAuditResponse::getNextPageToken);
+  }
+
+  /** Stops every tool from being dispatched. */
+  public SetKillSwitchResponse setKillSwitch() throws InterruptedException {
+    return setKillSwitch("*");
   }
 
   /**

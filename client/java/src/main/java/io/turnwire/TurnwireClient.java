@@ -151,6 +151,11 @@ public final class TurnwireClient extends AdminVerbs implements AutoCloseable {
         .getWorkflowsList();
   }
 
+  /** Starts a workflow with no input. */
+  public Run startWorkflow(String name) throws InterruptedException {
+    return startWorkflow(name, null);
+  }
+
   /** Starts a workflow. Its input is a record or a map, or null for none. */
   public Run startWorkflow(String name, Object input) throws InterruptedException {
     return startWorkflow(name, input, "", Map.of());
@@ -171,6 +176,11 @@ public final class TurnwireClient extends AdminVerbs implements AutoCloseable {
         connection.retry(() -> connection.workflows().startWorkflow(request)).getAck().getRunId());
   }
 
+  /** Emits an event with no input. */
+  public List<Ack> emit(String event) throws InterruptedException {
+    return emit(event, null);
+  }
+
   /** Starts every workflow that an event triggers, and names their runs. The input may be null. */
   public List<Ack> emit(String event, Object input) throws InterruptedException {
     return emit(event, input, "");
@@ -185,6 +195,11 @@ public final class TurnwireClient extends AdminVerbs implements AutoCloseable {
             .setInputJson(input == null ? "" : Content.json(input))
             .build();
     return connection.retry(() -> connection.workflows().emitEvent(request)).getAcksList();
+  }
+
+  /** Watches a session from its first event. */
+  public EventStream watch(String sessionId) {
+    return watch(sessionId, 0);
   }
 
   /**
@@ -216,6 +231,11 @@ public final class TurnwireClient extends AdminVerbs implements AutoCloseable {
             }
           };
         });
+  }
+
+  /** Returns the tenant's activity, from the oldest that is kept. */
+  public ActivityStream activity() throws InterruptedException {
+    return activity(ActivityFilter.builder().build());
   }
 
   /** Returns the tenant's runs that end, and its approvals and calls that wait or are settled. */

@@ -12,7 +12,11 @@ import static org.junit.jupiter.api.Assertions.assertTrue;
 import io.grpc.Status;
 import io.turnwire.LiveServer.Payment;
 import io.turnwire.v1.Ack;
+import io.turnwire.v1.Agent;
 import io.turnwire.v1.Approval;
+import io.turnwire.v1.AskResponse;
+import io.turnwire.v1.Block;
+import io.turnwire.v1.Citation;
 import io.turnwire.v1.DeadLetterRetry;
 import io.turnwire.v1.ExportUserResponse;
 import io.turnwire.v1.FailureCause;
@@ -65,7 +69,6 @@ class VerbsTest {
       String sessionId = result.sessionId();
       assertEquals(Optional.of(new Payment(9007199254740993L)), result.output(Payment.class));
       assertEquals(result.messages(), client.listMessages(sessionId, result.runId()).toList());
-      assertEquals(List.of(), result.citations());
       assertEquals(result.runId(), live.iterator().next().getRunId());
       var since = ActivityFilter.builder().cursor(before).stopAtEnd();
       assertTrue(client.activity(since.types(List.of("run_ended")).build()).iterator().hasNext());
@@ -228,6 +231,45 @@ class VerbsTest {
       client.dismissRun(client.await(retry.getRunId()).runId());
       assertEquals(RunState.RUN_STATE_ENDED, client.getRun(retry.getRunId()).getState());
     }
+  }
+
+  @Test
+  void leftOutOptionsChooseEverything() throws InterruptedException {
+    try (var client = connect()) {
+      var agent =
+          Agent.newBuilder().setInstructions("Be an okapi.").addAllowedTools("other").build();
+      Result result =
+          client.ask(
+              Request.builder("Say okapi")
+                  .tools(PAY)
+                  .allowedTools(List.of("pay"))
+                  .agent(agent)
+                  .build());
+      assertEquals(List.of("pay"), result.receipt().getCoverage().getToolsAvailableList());
+      assertTrue(client.getModelRequest(result.runId(), 1).toString().contains("Be an okapi."));
+      assertEquals(result.runId(), client.listRuns().iterator().next().getRunId());
+      assertEquals(result.sessionId(), client.listSessions().iterator().next().getSessionId());
+      assertEquals(
+          result.sessionId(), client.searchSessions("okapi").iterator().next().getSessionId());
+      try (var events = client.watch(result.sessionId());
+          var activity = client.activity()) {
+        assertEquals(1, events.iterator().next().getSequence());
+        assertEquals(activity.iterator().next().getCursor(), activity.cursor());
+      }
+      assertEquals(List.of(), client.emit("unheard"));
+      assertEquals(0, client.listTools().getToolsCount());
+      client.setKillSwitch();
+      assertEquals("*", client.listKillSwitches().get(0).getToolPattern());
+      client.setKillSwitch("*", false, "");
+    }
+  }
+
+  @Test
+  void aSourceIsCitedOnce() {
+    var source = Citation.newBuilder().setUrl("https://example.com/").build();
+    var reply = Message.newBuilder().addContent(Block.newBuilder().addCitations(source));
+    var answer = AskResponse.newBuilder().addMessages(reply).addMessages(reply).build();
+    assertEquals(List.of(source), new Result(answer, null, null).citations());
   }
 
   @Test
