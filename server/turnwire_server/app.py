@@ -11,7 +11,7 @@ from pydantic import SecretStr
 
 from turnwire_server.api.auth.authenticator import LOCAL, PrincipalSettings
 from turnwire_server.api.grpc.listener import Listener, is_loopback
-from turnwire_server.config import Config
+from turnwire_server.config import Config, load_config
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.monitoring.observers import RenderMetrics, observe
 from turnwire_server.policy.caller import ALL_SCOPES, DEFAULT_TENANT
@@ -33,9 +33,8 @@ class Server:
     """`async with Server(config) as server:` serves at `server.address`, and drains on leaving.
 
     An `embedded` server is for the process that starts it: it listens on a free loopback port, takes only `token`,
-    which is `tenant`'s, executes only the runs that it was asked for, fires no triggers or later starts, and
-    migrates no store.
-    If it is also `read_only`, it does none of a store's upkeep either.
+    which is `tenant`'s, executes only the runs that it is asked for (see `commands/embedded.py`), fires no triggers or
+    later starts, and migrates no store. If it is also `read_only`, it does none of a store's upkeep either.
     """
 
     address: str
@@ -190,3 +189,20 @@ class Server:
         await asyncio.wait([stopping], timeout=1)
         await listener.stop(None)
         await stopping
+
+
+def local_server(config_file: str | Path | None, db: str | Path | None, tenant: str | None) -> Server:
+    """The server of the SDK's `Client.local`, which finds this function by its name."""
+    config = load_config(config_file)
+    return Server(config, db=db, embedded=True, tenant=choose_tenant(config, tenant, "tenant"))
+
+
+def choose_tenant(config: Config, asked: str | None, argument: str) -> str:
+    """For an embedded server. Never a guess: a kill switch on the wrong tenant would stop nothing."""
+    with_workflows = {workflow.tenant for workflow in config.load_workflows().values()}
+    tenants = sorted({each.tenant for each in config.principals.values()} | with_workflows) or [DEFAULT_TENANT]
+    if asked in (*tenants, DEFAULT_TENANT):
+        return asked
+    if asked or len(tenants) > 1:
+        raise ConfigError(f"{argument}: name one of the config's tenants: {', '.join(tenants)}")
+    return tenants[0]

@@ -26,6 +26,7 @@ from turnwire_server.calls.evidence_cache import EvidenceCache
 from turnwire_server.calls.services import Services
 from turnwire_server.commands.admission import Admission
 from turnwire_server.commands.dead_letters import DeadLetters
+from turnwire_server.commands.embedded import EmbeddedJournals, may_work_on
 from turnwire_server.commands.restores import Restores
 from turnwire_server.config import Config
 from turnwire_server.live.journal import Journals
@@ -49,6 +50,7 @@ from turnwire_server.runs.sub_agents import SubAgents
 from turnwire_server.runs.workflow import WorkflowWorker
 from turnwire_server.scheduling.after_commit import AfterCommit
 from turnwire_server.scheduling.attempts import Attempts, Workers
+from turnwire_server.scheduling.embedded_hosts import EmbeddedHosts
 from turnwire_server.scheduling.later_starts import LaterStarts
 from turnwire_server.scheduling.local import LocalScheduler
 from turnwire_server.scheduling.scheduler import Scheduler
@@ -124,8 +126,8 @@ async def wire(
     cleanup.push_async_callback(writes.close, timeouts.cancel)
     cleanup.push_async_callback(background.close)
 
-    journals = Journals(Log(database, timeouts.lease), clock, writes)
-    hosts = Hosts(journals, config.sharing(), timeouts, writes)
+    journals = (EmbeddedJournals if embedded else Journals)(Log(database, timeouts.lease), clock, writes)
+    hosts = (EmbeddedHosts if embedded else Hosts)(journals, config.sharing(), timeouts, writes)
     memories = Memories(database)
     sub_agents = SubAgents(journals, lambda delivery: for_child(planner, delivery))
     sandboxes = Pool(config.limits.max_running_code)
@@ -172,9 +174,12 @@ async def wire(
     admission = Admission(journals, planner, services)
     later_starts = LaterStarts(admission, background)
     journals.observers.append(later_starts.committed)
-    attempts = Attempts(journals, services, _workers(journals), config.retries, config.limits.max_running_runs, hold)
+    most_runs = config.limits.max_running_runs
+    attempts = Attempts(
+        journals, services, _workers(journals), config.retries, most_runs, hold, partial(may_work_on, journals)
+    )
     triggers = Triggers(admission, journals, planner, workflows)
-    scheduler = _scheduler(config, journals, attempts, triggers, embedded)
+    scheduler = _scheduler(config, journals, attempts, triggers, hosts)
     journals.observers.append(AfterCommit(scheduler, sub_agents, journals.log, services, writes))
     webhooks = Webhooks(config.webhooks, journals)
     cleanup.push_async_callback(webhooks.close)
@@ -243,10 +248,15 @@ async def _accounts(config: Config, database: Database, clock: Clock, embedded: 
     return Accounts(servers, credentials, clock)
 
 
-def _scheduler(config: Config, journals: Journals, attempts: Attempts, triggers: Triggers, embedded: bool) -> Scheduler:
+def _scheduler(config: Config, journals: Journals, attempts: Attempts, triggers: Triggers, hosts: Hosts) -> Scheduler:
     """Temporal's is imported only when the config asks for it, since its library is an optional extra."""
+    if isinstance(journals, EmbeddedJournals):
+        scheduler = LocalScheduler(journals, attempts, own_runs_only=True)
+        journals.directory = hosts.directory
+        journals.own_runs = scheduler
+        return scheduler
     if not config.temporal:
-        return LocalScheduler(journals, attempts, own_runs_only=embedded)
+        return LocalScheduler(journals, attempts)
     if journals.database.dialect != "postgresql":
         raise ConfigError("[temporal] is for replicas, which share PostgreSQL; set db to a postgresql:// URL")
     try:

@@ -115,14 +115,9 @@ def confirm(done: str, target: Target) -> None:
 
 
 def tenant_of(config: "Config", asked: str | None) -> str:
-    """Never a guess: a kill switch on the wrong tenant would stop nothing."""
-    with_workflows = {workflow.tenant for workflow in config.load_workflows().values()}
-    tenants = sorted({principal.tenant for principal in config.principals.values()} | with_workflows) or ["default"]
-    if asked in (*tenants, "default"):
-        return asked
-    if asked or len(tenants) > 1:
-        raise ConfigError(f"--tenant: name one of the config's tenants: {', '.join(tenants)}")
-    return tenants[0]
+    from turnwire_server.app import choose_tenant
+
+    return choose_tenant(config, asked, "--tenant")
 
 
 def load(
@@ -182,7 +177,7 @@ async def embedded(
     *,
     read_only: bool = False,
 ) -> AsyncIterator[Client]:
-    """A client of a server in this process, which executes only the runs that this client starts.
+    """A client of a server in this process, which executes only the runs that this client asks for.
 
     A process sets up telemetry only once, so a command that starts several servers passes its own.
     """

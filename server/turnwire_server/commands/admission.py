@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire_server.calls.services import Services
-from turnwire_server.commands import live_runs
+from turnwire_server.commands import embedded, live_runs
 from turnwire_server.commands.backlog import Backlog
 from turnwire_server.commands.request_identity import RequestIdentity
 from turnwire_server.commands.screening import Screen
@@ -26,6 +26,7 @@ from turnwire_server.session.state import SessionState, settings_name
 from turnwire_server.session.transaction import Change, Request, Transaction
 from turnwire_server.store import request_ids, session_keys, sessions
 from turnwire_server.store.log import SessionRef
+from turnwire_server.store.runs import RunKey
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import Refused, StoreUnavailable, conflict, invalid, over_limit
 from turnwire_server.util.ids import new_id
@@ -100,6 +101,9 @@ class Admission:
         except Refused as refusal:
             # A repeat may be refused for what its first try did, such as making the session busy.
             if request_id and (ack := await self.first_answer(caller, identity, namespace)):
+                if is_start:
+                    key = RunKey(caller.tenant, ack.aside_session_id or ack.session_id, ack.run_id)
+                    await embedded.come_back_to(self.journals, key)
                 return ack
             # It may quote the request, and goes into traces and the log.
             refusal.args = (await Redaction(self.policies.redact_anywhere()).remark(str(refusal)),)
@@ -166,7 +170,9 @@ class Admission:
         tx.max_live_runs = self.policies.tenant(tenant).max_concurrent_runs
         interrupts = on_busy == pb.ON_BUSY_INTERRUPT
         overtaken = interrupts and live_runs.pause_queued_messages(tx, new)
-        run_id = open_run(tx, session, new, Record(goes_next=interrupts and not overtaken))
+        run_id = open_run(
+            tx, session, embedded.marked(self.journals, new), Record(goes_next=interrupts and not overtaken)
+        )
         if live is not None and interrupts:
             live_runs.abort(tx, live, pb.StopRequested(principal=new.principal, reason="interrupted by a new run"))
         return pb.Ack(run_id=run_id)

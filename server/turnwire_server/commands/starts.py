@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.commands import asides, later_starts, live_runs, run_commands
+from turnwire_server.commands import asides, embedded, later_starts, live_runs, run_commands
 from turnwire_server.commands.admission import Admission, Prepared, has_long_history
 from turnwire_server.commands.request_identity import RequestIdentity
 from turnwire_server.commands.supplied_history import add_supplied_history
@@ -147,9 +147,12 @@ async def _change(
     plan = await admission.planner.for_agent(
         caller, start, session.user_key, state, inputs.authored_by(caller), redact, named=named
     )
+    if at is not None and plan.private_toolsets and embedded.binds(admission.journals, plan):
+        problem = "a later start is run by `turnwire serve`, which cannot reach a local client's own tools"
+        raise invalid("agent.toolsets", f"{problem}; host them with `turnwire host`")
     new = NewRun(pb.RUN_KIND_AGENT, plan, caller.principal, start.request.metadata)
     if route.kind == "aside":
-        return partial(asides.open_aside, new, admission.limits)
+        return partial(asides.open_aside, embedded.marked(admission.journals, new), admission.limits)
     if (plan.blocked or at is not None) and not start.request.title:
         session.title = ""  # It was made from input that must not be stored, or must not be shown yet.
 

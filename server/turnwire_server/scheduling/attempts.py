@@ -44,6 +44,7 @@ class OfferResult(NamedTuple):
     """Where the offer of a run to a worker left it."""
 
     ended: bool
+    """Or it is not this server's to work on."""
     due_at: float | None = None
     """When to offer it again. None means when it is next woken."""
 
@@ -70,6 +71,7 @@ class Attempts:
         settings: retries.Retries,
         max_running_runs: int,
         hold: Hold,
+        may_work_on: Callable[[str, Run], bool] = lambda _tenant, _run: True,
     ) -> None:
         self._journals = journals
         self._services = services
@@ -77,6 +79,7 @@ class Attempts:
         self._settings = settings
         self._max_running_runs = max_running_runs
         self._hold = hold
+        self._may_work_on = may_work_on
         self._slots = FairSemaphore(max_running_runs)
         self._claims = FairSemaphore(CLAIMS_AT_ONCE)
         self._large_sessions = PerCustomer(USERS_WORKING_BYTES)
@@ -137,6 +140,8 @@ class Attempts:
     async def _check_due(self, key: RunKey, take_over: bool) -> DueRun | OfferResult:
         def check(tx: Transaction) -> DueRun | OfferResult:
             run = tx.state.run
+            if run is not None and run.id == key.run_id and not self._may_work_on(key.tenant, run):
+                return OfferResult(ended=True)
             if run is not None and run.id == key.run_id and run.fence and take_over and not self.draining:
                 self._lose_worker(tx, orderly=False)
             if not self._is_due(key.run_id, tx):

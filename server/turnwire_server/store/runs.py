@@ -15,6 +15,14 @@ IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 _HAS_BEGUN = f"state <> {run_states.SCHEDULED}"
 LEASED = (pb.RUN_STATE_READY, pb.RUN_STATE_RUNNING)
 """The server that put a run in one of these states has it until its lease ends."""
+BOUND_KEY = "turnwire.local"
+"""In the metadata of a run that may use tools in the process of the embedded server that admitted it."""
+_BOUND_DIGEST = b"bound"
+"""Lists a bound run in the index of metadata. It is shorter than any real digest."""
+_IS_BOUND = (
+    "EXISTS (SELECT 1 FROM run_metadata WHERE run_metadata.tenant = runs.tenant AND pair_digest = $3 "
+    "AND run_metadata.sort_key = runs.sort_key)"
+)
 
 
 class RunKey(NamedTuple):
@@ -23,6 +31,22 @@ class RunKey(NamedTuple):
     tenant: str
     session_id: str
     run_id: str
+
+
+class Standing(NamedTuple):
+    """A live run, and when it next needs a worker."""
+
+    key: RunKey
+    parent_run_id: str
+    state: pb.RunState.ValueType
+    wake_at: float | None
+
+
+def is_bound(run: Run) -> bool:
+    """Whether only an embedded server with its tools may work on it. Any server may stop a run, or review one."""
+    info = run.info
+    needs_tools = run.abort is None and info.kind != pb.RUN_KIND_MEMORY_REVIEW and info.state in run_states.LIVE
+    return needs_tools and BOUND_KEY in info.metadata
 
 
 async def save(connection: Connection, tenant: str, run: Run, lease_end: float) -> None:
@@ -39,6 +63,14 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
         *(info.state, info.receipt.stop_reason or None),
         *(lease_end if info.state in LEASED else run.due_at(), info.SerializeToString()),
     )
+    if is_bound(run):
+        sql = "INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES ($1, $2, $3, $4)"
+        await connection.execute(
+            f"{sql} ON CONFLICT DO NOTHING", tenant, _BOUND_DIGEST, sort_key(info), info.session_id
+        )
+    elif BOUND_KEY in info.metadata:
+        sql = "DELETE FROM run_metadata WHERE tenant = $1 AND pair_digest = $2 AND sort_key = $3"
+        await connection.execute(sql, tenant, _BOUND_DIGEST, sort_key(info))
 
 
 async def add_settlement(connection: Connection, late: LateResult) -> None:
@@ -100,8 +132,15 @@ async def check_live_of_user(connection: Connection, tenant: str, session_id: st
 
 
 async def soonest(database: Database, before: float, limit: int = 1000) -> list[tuple[RunKey, float]]:
-    """Runs that have begun and will need a worker before this time, and when."""
-    return await _due(database, _HAS_BEGUN, before, limit)
+    """Runs that have begun, are not bound, and will need a worker before this time, and when."""
+    return await _due(database, f"{_HAS_BEGUN} AND NOT {_IS_BOUND}", before, limit, _BOUND_DIGEST)
+
+
+async def live_in(database: Database, session_ids: Collection[str]) -> list[Standing]:
+    sql = (
+        f"SELECT tenant, session_id, run_id, parent_id, state, wake_at FROM runs WHERE session_id IN (?) AND {IS_LIVE}"
+    )
+    return [Standing(RunKey(*row[:3]), *row[3:]) for row in await for_ids(database.query, sql, session_ids)]
 
 
 async def soonest_later_starts(

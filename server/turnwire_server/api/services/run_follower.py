@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.api import intake
+from turnwire_server.commands.embedded import come_back_to
 from turnwire_server.live.feeds import EventBatch, Feed
 from turnwire_server.live.journal import Journals
 from turnwire_server.policy.caller import Caller
@@ -126,6 +127,8 @@ class RunFollower(ExitStack):
             ack.session_id = run.aside_of_session_id
             ack.aside_session_id = run.session_id
         await self.join(ack, ended=run.HasField("receipt"))
+        if not run.HasField("receipt"):
+            await come_back_to(self._journals, runs.RunKey(self._caller.tenant, run.session_id, run.run_id))
 
     async def join(self, ack: pb.Ack, ended: bool = False) -> None:
         self.ack = ack
