@@ -1,8 +1,10 @@
 """The async client."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 from datetime import datetime, timedelta
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import grpc
@@ -13,6 +15,7 @@ from turnwire._bearer import Bearer, Token
 from turnwire._commands import new_request_id
 from turnwire._connection import Connection, Tls, open_channel
 from turnwire._host import Host
+from turnwire._local import LocalServer
 from turnwire._numbers import write_arguments
 from turnwire._toolset import Tools, Toolset
 from turnwire._tracing import Tracing
@@ -64,7 +67,18 @@ class Client(AgentVerbs):
         wire = AsyncWire(partial(open_channel, grpc.aio, address, tls), tracing)
         self._connect(Connection(wire, Bearer(token), address, reconnect_timeout, tracing))
 
+    @classmethod
+    def local(
+        cls, *, config: str | Path | None = None, db: str | Path | None = None, tenant: str | None = None
+    ) -> Self:
+        """A client of a server in this process, which stops when the client closes. The defaults are the CLI's."""
+        server = LocalServer(config, db, tenant)
+        client = cls(server.address, token=server.token)
+        client._server = server
+        return client
+
     def _connect(self, connection: Connection) -> Self:
+        self._server: LocalServer | None = None
         self._connection = connection
         self._host = Host(connection)
         self._private = PrivateToolsets(connection, self._host)
@@ -244,12 +258,16 @@ class Client(AgentVerbs):
         return AsyncStubs(channel)
 
     async def close(self, grace: float = CLOSE_GRACE) -> None:
-        """Gives running tools `grace` seconds to finish and deliver their results. Runs go on at the server."""
+        """Gives running tools `grace` seconds to finish and deliver their results. Runs go on at the server.
+
+        A local client's server stops, and leaves its runs in the database.
+        """
         if not self._connection.closed:
-            try:
+            async with AsyncExitStack() as then:
+                if self._server:
+                    then.push_async_callback(self._server.stop)
+                then.push_async_callback(self._connection.close)
                 await self._host.close(grace)
-            finally:
-                await self._connection.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -2,9 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import cached_property, wraps
+from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 import grpc
@@ -12,6 +14,7 @@ import grpc
 from turnwire import v1 as pb
 from turnwire._bearer import Bearer, Token
 from turnwire._connection import Connection, Tls, open_channel
+from turnwire._local import LocalServer
 from turnwire._toolset import Tools
 from turnwire._tracing import Tracing
 from turnwire._wire import Authorized, SyncWire
@@ -40,6 +43,7 @@ class _LoopThread:
         self._stopping = asyncio.Event()
         self._submitting = threading.Lock()
         self.stopped = False
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="turnwire", daemon=True)
         self._thread.start()
 
@@ -48,6 +52,9 @@ class _LoopThread:
             runner.run(self._stopping.wait())
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if os.getpid() != self._pid:  # The loop's thread is not in this process, so nothing would ever answer.
+            work.close()
+            raise RuntimeError("this client was made before its process forked; make one after the fork")
         with self._submitting:
             if self.stopped or threading.current_thread() is self._thread:
                 work.close()
@@ -244,6 +251,16 @@ class SyncClient(_Facade[Client]):
         wire = SyncWire(channel or open_channel(grpc, address, tls), tracing)
         connection = Connection(wire, bearer, address, reconnect_timeout, tracing)
         super().__init__(_LoopThread(), Client.__new__(Client)._connect(connection))
+
+    @classmethod
+    def local(
+        cls, *, config: str | Path | None = None, db: str | Path | None = None, tenant: str | None = None
+    ) -> Self:
+        """A client of a server in this process, as `Client.local`."""
+        server = LocalServer(config, db, tenant)
+        client = cls(server.address, token=server.token)
+        client._inner._server = server
+        return client
 
     def run(
         self,
