@@ -62,7 +62,7 @@ class Target(StoreFlags, RemoteTarget):
 
 
 EMBEDDED = Target()
-UNSERVED = "The run goes on once `turnwire serve` is running on this database."
+UNSERVED = "The run goes on once `turnwire serve` is running on this database, or a local client asks for it."
 LocalMcpConfig = Annotated[McpConfig, Parameter(group=_LOCAL)]
 
 

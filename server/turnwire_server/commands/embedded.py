@@ -39,14 +39,16 @@ class EmbeddedJournals(Journals):
         served = (each.toolset for host in self.directory for each in host.registrations.values())
         return bool(plan.private_toolsets) or not all(toolset.private for toolset in served)
 
-    def missing_toolsets(self, tenant: str, run: Run) -> list[str]:
+    def lacks_tools_of(self, tenant: str, run: Run) -> bool:
         """On PostgreSQL, calls are relayed to the named toolsets of other servers."""
         plan = run.plan
+        if is_bound(run) and not self.hosts_tools_for(plan):
+            return True
         names = set(plan.private_toolsets)
         if self.database.bus is None:
             names.update(tool.origin for tool in plan.tools if tool.source == HOST)
             names.update(hook.toolset for hook in plan.hooks)
-        return sorted(name for name in names if not self.directory.serving(tenant, name))
+        return not all(self.directory.serving(tenant, name) for name in names)
 
 
 def may_work_on(journals: Journals, tenant: str, run: Run) -> bool:
@@ -82,7 +84,7 @@ async def come_back_to(journals: Journals, key: RunKey) -> None:
         return
     if run is None or (journals.own_runs.owns(key) and may_work_on(journals, key.tenant, run)):
         return
-    if journals.missing_toolsets(key.tenant, run) or (is_bound(run) and not journals.hosts_tools_for(run.plan)):
+    if run.abort is None and journals.lacks_tools_of(key.tenant, run):
         logger.warning("run %s needs tools that this process does not host, and is left to one that does", run.id)
     else:
         journals.own_runs.adopt(key)
