@@ -44,7 +44,7 @@ async def test_a_job_that_is_delivered_again_finishes_its_run(death, serve, mode
     def stall(request):
         task, reply = request.messages[0].text, pay_once(request)
         if task in held and (reply == "done" or reply.name == "pay"):
-            return Reply("Hm", hold=held[task])
+            return Reply("done", hold=held[task])
         return Failure(500) if task.endswith("retry") else reply
 
     model.script = stall
@@ -66,6 +66,7 @@ async def test_a_job_that_is_delivered_again_finishes_its_run(death, serve, mode
         await worker.communicate()
     assert worker.returncode == -death
     model.script = pay_once
+    held["no tools"].open()  # The full server may have taken that run while the worker was exiting.
 
     def local():
         return Client.local(config=service.config, db=db)
