@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"io"
 	"iter"
 
 	"google.golang.org/protobuf/proto"
@@ -14,12 +13,11 @@ import (
 
 // PutAgent stores a new version of an agent, which takes nothing from the one before. In its lists,
 // nil means left out and an empty slice means none. Every method for stored agents but
-// [Client.Agents] needs the scope admin.
+// [Client.ListAgents] needs the scope admin.
 func (c *Client) PutAgent(ctx context.Context, request *pb.PutAgentRequest) (*pb.AgentVersion, error) {
-	sent := &pb.PutAgentRequest{Agent: &pb.Agent{}}
-	proto.Merge(sent, request)
+	sent := copyOf(request)
 	sent.RequestId = cmp.Or(sent.RequestId, rand.Text())
-	markEmptyLists(sent.Agent, request.GetAgent(), sent.Extends != "")
+	sent.Agent = agentToSend(request.GetAgent(), sent.Extends != "")
 	answer, err := unary(ctx, c, c.stored.PutAgent, sent)
 	return answer.GetVersion(), err
 }
@@ -30,21 +28,15 @@ func (c *Client) GetAgent(ctx context.Context, name string, version int32) (*pb.
 	return answer.GetVersion(), err
 }
 
-// Agents yields the agents in the server's config that the tenant may run, and then its stored ones.
-// An error is the last thing yielded.
-func (c *Client) Agents(ctx context.Context) iter.Seq2[*pb.AgentSummary, error] {
-	return paged(func(token string) ([]*pb.AgentSummary, string, error) {
-		page, err := unary(ctx, c, c.agents.ListAgents, &pb.ListAgentsRequest{PageToken: token})
-		return page.GetAgents(), page.GetNextPageToken(), err
-	})
+// ListAgents yields the agents in the server's config that the tenant may run, and then its stored ones.
+func (c *Client) ListAgents(ctx context.Context) iter.Seq2[*pb.AgentSummary, error] {
+	return items(pages(ctx, c, c.agents.ListAgents, nil), (*pb.ListAgentsResponse).GetAgents)
 }
 
-// AgentVersions yields a stored agent's versions, newest first. An error is the last thing yielded.
-func (c *Client) AgentVersions(ctx context.Context, name string) iter.Seq2[*pb.AgentVersion, error] {
-	return paged(func(token string) ([]*pb.AgentVersion, string, error) {
-		page, err := unary(ctx, c, c.stored.ListAgentVersions, &pb.ListAgentVersionsRequest{Name: name, PageToken: token})
-		return page.GetVersions(), page.GetNextPageToken(), err
-	})
+// ListAgentVersions yields a stored agent's versions, newest first.
+func (c *Client) ListAgentVersions(ctx context.Context, name string) iter.Seq2[*pb.AgentVersion, error] {
+	request := &pb.ListAgentVersionsRequest{Name: name}
+	return items(pages(ctx, c, c.stored.ListAgentVersions, request), (*pb.ListAgentVersionsResponse).GetVersions)
 }
 
 // PublishAgent makes a version the one that runs. An earlier one rolls the agent back.
@@ -65,17 +57,14 @@ func (c *Client) Rehearse(
 	ctx context.Context, request *pb.RehearseRequest, onProgress func(*pb.RehearsalProgress),
 ) (*pb.RehearsalReport, error) {
 	report := &pb.RehearsalReport{}
-	stream, err := pb.NewAdminServiceClient(c.conn).Rehearse(ctx, request)
-	for err == nil {
-		var frame *pb.RehearseResponse
-		frame, err = stream.Recv()
-		proto.Merge(report, frame.GetReport())
-		if frame.GetProgress() != nil && onProgress != nil {
+	for frame, err := range readOnce(ctx, c, c.admin.Rehearse, request) {
+		if err != nil {
+			return nil, err
+		}
+		proto.Merge(report, frame.Report)
+		if frame.Progress != nil && onProgress != nil {
 			onProgress(frame.Progress)
 		}
-	}
-	if err != io.EOF {
-		return nil, cmp.Or[error](c.stopped(ctx), fromRPC(err))
 	}
 	return report, nil
 }

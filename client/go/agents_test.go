@@ -47,13 +47,13 @@ func TestTheLifeOfAStoredAgent(t *testing.T) {
 	must(client.Start(ctx, turnwire.Request{Input: "{}", StartAt: time.Now().Add(time.Hour)}))
 	must(client.Start(ctx, turnwire.Request{Input: "{}", StartAfter: 2 * time.Hour}))
 	due := func(run *pb.RunInfo) time.Duration { return time.Until(run.StartTime.AsTime()).Round(time.Hour) }
-	scheduled := client.Runs(ctx, &pb.ListRunsRequest{State: pb.RunState_RUN_STATE_SCHEDULED})
+	scheduled := client.ListRuns(ctx, &pb.ListRunsRequest{State: pb.RunState_RUN_STATE_SCHEDULED})
 	expect(t, "the delays", collect(scheduled, due), []time.Duration{2 * time.Hour, time.Hour})
 
 	expect(t, "RateRun()", client.RateRun(ctx, runID, -1, "Slow."), nil)
-	rated := collect(client.Runs(ctx, &pb.ListRunsRequest{Rated: "down"}), (*pb.RunInfo).GetRunId)
+	rated := collect(client.ListRuns(ctx, &pb.ListRunsRequest{Rated: "down"}), (*pb.RunInfo).GetRunId)
 	expect(t, "the runs rated down", rated, []string{runID})
-	none := client.Runs(ctx, &pb.ListRunsRequest{StopReasons: []pb.StopReason{}})
+	none := client.ListRuns(ctx, &pb.ListRunsRequest{StopReasons: []pb.StopReason{}})
 	expect(t, "the runs with none of no reasons", collect(none, (*pb.RunInfo).GetRunId), nil)
 
 	must(client.PutAgent(ctx, &pb.PutAgentRequest{Name: "support", Draft: true}))
@@ -65,9 +65,9 @@ func TestTheLifeOfAStoredAgent(t *testing.T) {
 
 	expect(t, "the published version", must(client.GetAgent(ctx, "support", 0)).Version, 1)
 	must(client.PublishAgent(ctx, "support", 2))
-	expect(t, "published", collect(client.AgentVersions(ctx, "support"), (*pb.AgentVersion).GetPublished), []bool{true, false})
+	expect(t, "published", collect(client.ListAgentVersions(ctx, "support"), (*pb.AgentVersion).GetPublished), []bool{true, false})
 	expect(t, "ArchiveAgent()", client.ArchiveAgent(ctx, "billing"), nil)
-	expect(t, "the agents", collect(client.Agents(ctx), (*pb.AgentSummary).GetName), []string{"support"})
+	expect(t, "the agents", collect(client.ListAgents(ctx), (*pb.AgentSummary).GetName), []string{"support"})
 }
 
 func TestARunWithAsManyToolsAsItCanHave(t *testing.T) {

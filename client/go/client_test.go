@@ -201,10 +201,10 @@ func TestTheTokenIsAskedForEachTime(t *testing.T) {
 
 func TestAnEmptyKeyIsAnError(t *testing.T) {
 	var last error
-	for _, last = range connect(t).Effects(t.Context(), "pay", []string{}...) {
+	for _, last = range connect(t).ListEffects(t.Context(), &pb.ListEffectsRequest{Key: []string{}}) {
 	}
 	if last == nil || !strings.Contains(last.Error(), "OncePer") {
-		t.Errorf("Effects() = %v, want an error about the key", last)
+		t.Errorf("ListEffects() = %v, want an error about the key", last)
 	}
 }
 

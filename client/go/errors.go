@@ -14,8 +14,8 @@ import (
 // ErrClosed is returned by a client that has been closed.
 var ErrClosed = errors.New("turnwire: the client is closed")
 
-// An Error is a request that the server refused, or that did not reach it. A run that fails is no
-// Error: its receipt says why it stopped.
+// An Error is a request that the server refused, or that did not reach it. A run that fails gives
+// one only from [Result.Err].
 type Error struct {
 	Code       codes.Code
 	Message    string        // For people.

@@ -1,6 +1,7 @@
 package turnwire
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"iter"
@@ -8,11 +9,21 @@ import (
 	pb "turnwire.io/turnwire/gen/turnwirev1"
 )
 
+// A WatchOption changes what [Client.Watch] yields.
+type WatchOption func(*pb.WatchRequest)
+
+// StopAtEnd ends a watch after the stored events.
+func StopAtEnd() WatchOption { return func(request *pb.WatchRequest) { request.StopAtEnd = true } }
+
 // Watch yields a session's stored events after a sequence (0 for all), and then its live ones until
 // the loop is left or ctx ends. The events are as [Run.Events] gives them.
-func (c *Client) Watch(ctx context.Context, sessionID string, afterSequence int64) iter.Seq2[*pb.Event, error] {
+func (c *Client) Watch(ctx context.Context, sessionID string, afterSequence int64, options ...WatchOption) iter.Seq2[*pb.Event, error] {
 	open := func(ctx context.Context, cursor int64) (receiver, error) {
-		stream, err := c.agents.Watch(ctx, &pb.WatchRequest{SessionId: sessionID, AfterSequence: cursor})
+		request := &pb.WatchRequest{SessionId: sessionID, AfterSequence: cursor}
+		for _, option := range options {
+			option(request)
+		}
+		stream, err := c.agents.Watch(ctx, request)
 		return func() (*pb.RunResponse, error) {
 			frame, err := stream.Recv()
 			return &pb.RunResponse{Events: frame.GetEvents()}, err
@@ -25,18 +36,17 @@ func (c *Client) Watch(ctx context.Context, sessionID string, afterSequence int6
 }
 
 // A receiver reads the next frame of one stream.
-type receiver func() (*pb.RunResponse, error)
+type receiver = func() (*pb.RunResponse, error)
 
 // A feed reads the events of a Run or Watch stream, and opens it again from its cursor after a break.
 type feed struct {
 	client   *Client
-	tools    *toolset // The run's own, or nil.
+	needs    context.Context // It ends if the run's own tools are refused, or its approver fails. May be nil.
 	open     func(ctx context.Context, cursor int64) (receiver, error)
 	cursor   int64 // The last durable event that was given.
 	unread   []*pb.Event
 	previews previews
-	receive  receiver // Nil between streams.
-	cancel   context.CancelFunc
+	resumable[*pb.RunResponse]
 }
 
 // each yields events until the stream or the loop ends, and then hangs up.
@@ -63,42 +73,17 @@ func (f *feed) next(ctx context.Context) (*pb.Event, error) {
 				return event, nil
 			}
 		}
-		if _, err := needing(ctx, f.tools, f.read); err != nil {
+		if _, err := needing(ctx, cmp.Or(f.needs, context.Background()), f.read); err != nil {
 			return nil, err
 		}
 	}
 }
 
-// read waits for a frame, and keeps its events. A stream outlives the ctx of a read that succeeds.
+// read waits for a frame, and keeps its events.
 func (f *feed) read(ctx context.Context) (*pb.RunResponse, error) {
-	frame, err := retry(ctx, f.client, func() (_ *pb.RunResponse, err error) {
-		defer func() {
-			if err != nil {
-				f.hangUp()
-			}
-		}()
-		var streamCtx context.Context
-		if f.receive == nil {
-			streamCtx, f.cancel = context.WithCancel(context.WithoutCancel(ctx))
-		}
-		stop := context.AfterFunc(ctx, f.cancel)
-		defer stop()
-		if f.receive == nil {
-			if f.receive, err = f.open(streamCtx, f.cursor); err != nil {
-				return nil, err
-			}
-		}
-		return f.receive()
-	})
+	frame, err := f.nextFrame(ctx, f.client, func(ctx context.Context) (receiver, error) { return f.open(ctx, f.cursor) })
 	f.unread = frame.GetEvents()
 	return frame, err
-}
-
-func (f *feed) hangUp() {
-	if f.cancel != nil {
-		f.cancel()
-	}
-	f.receive = nil
 }
 
 // previews remembers how much of the reply that is streaming has been given.

@@ -199,7 +199,7 @@ func (h *host) serve() {
 func (h *host) converse(ctx context.Context, o *outage) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := pb.NewToolServiceClient(h.client.conn).Host(ctx, grpc.MaxCallRecvMsgSize(maxFrameBytes))
+	stream, err := h.client.tools.Host(ctx, grpc.MaxCallRecvMsgSize(maxFrameBytes))
 	if err != nil {
 		return err
 	}

@@ -1,26 +1,17 @@
 package turnwire
 
 import (
-	"context"
+	"cmp"
 	"crypto/rand"
-	"crypto/sha256"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	pb "turnwire.io/turnwire/gen/turnwirev1"
-)
-
-const (
-	// How often to ask whether a run that nobody follows still needs its tools.
-	leaseCheckInterval = 30 * time.Second
-	// How long to serve the tools of a start whose fate is not known.
-	unansweredLease = time.Hour
 )
 
 // A Request describes a run. Every field is optional. In Toolsets and the lists of Start.Agent, nil
@@ -34,6 +25,13 @@ type Request struct {
 	Tools    []Tool   // Served from this process for this run alone, until it ends.
 	Hooks    Hooks    // Likewise.
 	Toolsets []string // Named toolsets, which [Client.Host] serves from any process.
+
+	// Output is a struct, such as Invoice{}, whose schema the answer must fit. Read it with [Result.Output].
+	Output any
+
+	OnApproval ApprovalFunc // Decides the run's approvals. [Client.Start] takes none.
+	// ReturnOnWait makes [Client.Ask] and [Client.Invoke] return also for a call that someone else is to resolve.
+	ReturnOnWait bool
 
 	SessionID  string // The session to go on with.
 	SessionKey string // Your own name for a session, which its first use creates.
@@ -52,9 +50,12 @@ type Request struct {
 	Start *pb.Start
 }
 
-func (r Request) start() *pb.Start {
-	start := &pb.Start{}
-	proto.Merge(start, r.Start)
+// start returns the request as a message, with an id.
+func (r Request) start() (*pb.Start, error) {
+	if r.StartAfter != 0 && !r.StartAt.IsZero() {
+		return nil, errors.New("turnwire: give StartAfter or StartAt, not both")
+	}
+	start := copyOf(r.Start)
 	proto.Merge(start, &pb.Start{
 		RequestId:  r.RequestID,
 		SessionId:  r.SessionID,
@@ -81,7 +82,51 @@ func (r Request) start() *pb.Start {
 	if start.Agent.Name != "" {
 		markNone(&start.Agent.Toolsets, r.Toolsets, "")
 	}
-	return start
+	if r.Output != nil {
+		t := reflect.TypeOf(r.Output)
+		if t.Kind() == reflect.Pointer {
+			t = t.Elem()
+		}
+		schema, err := schemaOf(t)
+		if err != nil {
+			return nil, fmt.Errorf("turnwire: Output: %w", err)
+		}
+		start.Agent.OutputSchemaJson = &schema
+	}
+	start.RequestId = cmp.Or(start.RequestId, rand.Text())
+	return start, nil
+}
+
+// invocation returns the request as the call of one tool.
+func (r Request) invocation(toolName string, arguments any) (*pb.InvokeRequest, error) {
+	start, err := r.start()
+	if err != nil {
+		return nil, err
+	}
+	invocation := &pb.InvokeRequest{
+		RequestId:    start.RequestId,
+		SessionId:    start.SessionId,
+		Agent:        start.Agent,
+		ToolName:     toolName,
+		Metadata:     start.Metadata,
+		UserKey:      start.UserKey,
+		ReturnOnWait: r.ReturnOnWait,
+	}
+	for field := range start.ProtoReflect().Range {
+		if invocation.ProtoReflect().Descriptor().Fields().ByName(field.Name()) == nil {
+			return nil, fmt.Errorf("turnwire: Invoke takes no %s", field.Name())
+		}
+	}
+	encoded, err := encodeObject("the arguments", arguments)
+	invocation.ArgumentsJson = cmp.Or(encoded, "{}")
+	return invocation, err
+}
+
+// agentToSend returns a copy of an agent, which may be nil, with its empty lists marked.
+func agentToSend(given *pb.Agent, extends bool) *pb.Agent {
+	sent := copyOf(given)
+	markEmptyLists(sent, given, extends || sent.Name != "")
+	return sent
 }
 
 // markEmptyLists mends the copy of an agent that is to be sent. On the wire an empty list is one
@@ -107,93 +152,3 @@ func markNone[T any](sent *[]T, given []T, blank T) {
 }
 
 func isEmpty[T any](list []T) bool { return list != nil && len(list) == 0 }
-
-// prepare gives a request its id, and hosts its own tools. The toolset is nil if it has none.
-func (c *Client) prepare(ctx context.Context, request Request) (*pb.Start, *toolset, error) {
-	if request.StartAfter != 0 && !request.StartAt.IsZero() {
-		return nil, nil, errors.New("turnwire: give StartAfter or StartAt, not both")
-	}
-	start := request.start()
-	if start.RequestId == "" {
-		start.RequestId = rand.Text()
-	}
-	// A repeat of the request must name the same toolset, and no other request may.
-	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(start)
-	if err != nil {
-		return nil, nil, fmt.Errorf("turnwire: %w", err)
-	}
-	name := fmt.Sprintf("private-%.16x", sha256.Sum256(encoded))
-	private, err := c.hostPrivately(ctx, name, request.Tools, request.Hooks)
-	if private != nil {
-		start.Agent.Toolsets = append(start.Agent.Toolsets, name)
-	}
-	return start, private, err
-}
-
-func (c *Client) hostPrivately(ctx context.Context, name string, tools []Tool, hooks Hooks) (*toolset, error) {
-	if len(tools) == 0 && hooks.Before == nil && hooks.After == nil {
-		return nil, nil
-	}
-	private, err := newToolset(Toolset{Name: name, Tools: tools, Hooks: hooks})
-	if err != nil {
-		return nil, err
-	}
-	private.definition.Private = true
-	return c.host.offer(ctx, private)
-}
-
-// lease serves a private toolset for as long as its run needs it. err is what came of the start.
-func (c *Client) lease(private *toolset, runID string, err error) {
-	if private == nil {
-		return
-	}
-	switch {
-	case err == nil:
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.leases[runID] == nil {
-			c.checkLeaseLater(runID)
-		}
-		c.leases[runID] = append(c.leases[runID], private)
-	case Reason(err) != "" && status.Code(err) != codes.Unavailable:
-		c.host.release(private)
-	default:
-		time.AfterFunc(unansweredLease, func() { c.host.release(private) })
-	}
-}
-
-// leased returns the toolset that this client last hosted for a run, or nil.
-func (c *Client) leased(runID string) *toolset {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if all := c.leases[runID]; len(all) > 0 {
-		return all[len(all)-1]
-	}
-	return nil
-}
-
-func (c *Client) checkLeaseLater(runID string) {
-	time.AfterFunc(leaseCheckInterval, func() {
-		c.mu.Lock()
-		leased := c.leases[runID] != nil
-		c.mu.Unlock()
-		if !leased || c.lifetime.Err() != nil {
-			return
-		}
-		answer, err := unary(c.lifetime, c, c.agents.GetRun, &pb.GetRunRequest{RunId: runID})
-		if answer.GetRun().GetReceipt() != nil || status.Code(err) == codes.NotFound {
-			c.endLeases(runID)
-		} else {
-			c.checkLeaseLater(runID)
-		}
-	})
-}
-
-func (c *Client) endLeases(runID string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, private := range c.leases[runID] {
-		c.host.release(private)
-	}
-	delete(c.leases, runID)
-}

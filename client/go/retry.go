@@ -2,18 +2,23 @@ package turnwire
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"strings"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 )
 
 // An attempt that lasted this long was working, as when a proxy cuts a long wait.
 const workingAfter = time.Second
+
+// unrepeatable marks the failure of an attempt that may have taken effect, and must not do so twice.
+type unrepeatable struct{ error }
+
+func (u unrepeatable) Unwrap() error { return u.error }
 
 // An outage paces the attempts of one request or stream.
 type outage struct {
@@ -33,6 +38,9 @@ func (o *outage) wait(ctx context.Context, cause error) error {
 		return err
 	}
 	err := fromRPC(cause)
+	if _, final := cause.(unrepeatable); final {
+		return err
+	}
 	if _, renews := o.client.token.(tokenFunc); renews && (err.Reason == "TOKEN_EXPIRED" || err.Reason == "TOKEN_FAILED") {
 		return o.waitForToken(ctx, err)
 	}
@@ -46,7 +54,7 @@ func (o *outage) wait(ctx context.Context, cause error) error {
 	}
 	if !o.client.reached.Load() || time.Since(o.since)+err.RetryAfter >= o.patience {
 		if err.Reason == "" {
-			err.Message = fmt.Sprintf("cannot reach a server at %s: %s", o.client.conn.Target(), err.Message)
+			err.Message = fmt.Sprintf("cannot reach a server at %s: %s", o.client.conn.address, err.Message)
 		}
 		return err
 	}
@@ -119,9 +127,17 @@ func retry[T any](ctx context.Context, c *Client, attempt func() (T, error)) (T,
 	}
 }
 
-// unary calls a method that is safe to repeat.
-func unary[Request, Response any](
-	ctx context.Context, c *Client, method func(context.Context, Request, ...grpc.CallOption) (Response, error), request Request,
-) (Response, error) {
-	return retry(ctx, c, func() (Response, error) { return method(ctx, request) })
+// needing waits on a run, and fails with the cause as soon as something that the run needs does.
+func needing[T any](ctx, needed context.Context, wait func(context.Context) (T, error)) (T, error) {
+	if needed.Done() == nil {
+		return wait(ctx)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(needed, cancel)()
+	value, err := wait(ctx)
+	if errors.Is(err, context.Canceled) && needed.Err() != nil {
+		err = context.Cause(needed)
+	}
+	return value, err
 }

@@ -15,17 +15,17 @@ import (
 
 const maxKeyPaths = 8
 
-func schemaOf[Args any]() (string, error) {
+func schemaOf(t reflect.Type) (string, error) {
 	exact := map[reflect.Type]*jsonschema.Schema{
 		reflect.TypeFor[json.Number](): {Types: []string{"number", "string"}},
 	}
-	describeTexts(reflect.TypeFor[Args](), exact, map[reflect.Type]bool{})
-	schema, err := jsonschema.For[Args](&jsonschema.ForOptions{TypeSchemas: exact})
+	describeTexts(t, exact, map[reflect.Type]bool{})
+	schema, err := jsonschema.ForType(t, &jsonschema.ForOptions{TypeSchemas: exact})
 	if err != nil {
 		return "", err
 	}
 	if schema.Type != "object" {
-		return "", fmt.Errorf("its arguments must be a struct or a map, not %T", *new(Args))
+		return "", fmt.Errorf("its schema needs a struct or a map, not %s", t)
 	}
 	encoded, err := json.Marshal(schema)
 	return string(encoded), err

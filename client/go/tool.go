@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -177,7 +178,7 @@ func (f Func[Args]) define() (*pb.ToolDefinition, error) {
 	proto.Merge(definition, f.Definition)
 	if definition.InputSchemaJson == "" {
 		var err error
-		if definition.InputSchemaJson, err = schemaOf[Args](); err != nil {
+		if definition.InputSchemaJson, err = schemaOf(reflect.TypeFor[Args]()); err != nil {
 			return nil, err
 		}
 	}
@@ -198,13 +199,29 @@ func withArgs[Args, T any](function func(context.Context, *Call, Args) (T, error
 }
 
 func decodeArgs(argumentsJSON string, args any) error {
-	decoder := json.NewDecoder(strings.NewReader(argumentsJSON))
-	decoder.UseNumber() // In a field of type any, a float64 would round integers past 2^53.
-	if err := decoder.Decode(args); err != nil {
+	if err := decodeJSON(argumentsJSON, args); err != nil {
 		// Not wrapped, since io.ErrUnexpectedEOF would look like a lost connection.
 		return fmt.Errorf("invalid arguments: %v", err)
 	}
 	return nil
+}
+
+func decodeJSON(text string, value any) error {
+	decoder := json.NewDecoder(strings.NewReader(text))
+	decoder.UseNumber() // In a field of type any, a float64 would round integers past 2^53.
+	return decoder.Decode(value)
+}
+
+// encodeObject gives nothing for nil, which the server takes for an empty object.
+func encodeObject(name string, value any) (string, error) {
+	if isNil(value) {
+		return "", nil
+	}
+	text, err := encodeJSON(value)
+	if err != nil {
+		return "", fmt.Errorf("turnwire: %s: %w", name, err)
+	}
+	return text, nil
 }
 
 func encodeJSON(value any) (string, error) {

@@ -24,44 +24,6 @@ type Toolset struct {
 	Hooks Hooks
 }
 
-// A Registration is a toolset that is being served.
-type Registration struct {
-	host    *host
-	toolset *toolset
-}
-
-// Host serves a toolset, through any outage, until it is drained or the client is closed. It
-// returns once the server has accepted the toolset, and ctx bounds only that wait.
-func (c *Client) Host(ctx context.Context, set Toolset) (*Registration, error) {
-	compiled, err := newToolset(set)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := c.host.offer(ctx, compiled); err != nil {
-		return nil, err
-	}
-	return &Registration{c.host, compiled}, nil
-}
-
-// Wait blocks until the toolset is no longer served, or ctx ends. It returns nil after a drain or
-// the client's close, and otherwise why the server refused the toolset when it was offered again.
-func (r *Registration) Wait(ctx context.Context) error {
-	if err := r.host.await(ctx, func() bool { return r.toolset.gone }); err != nil {
-		return err
-	}
-	if errors.Is(r.toolset.err, ErrClosed) {
-		return nil
-	}
-	return r.toolset.err
-}
-
-// Drain takes no more calls, and waits until the server has the results of the running ones. If ctx
-// ends first, they go on until the client is closed.
-func (r *Registration) Drain(ctx context.Context) error {
-	r.host.release(r.toolset)
-	return r.host.await(ctx, func() bool { return r.toolset.gone && !r.host.holdsCallOf(r.toolset) })
-}
-
 // A toolset runs the user's functions, and turns whatever they do into an answer.
 type toolset struct {
 	definition *pb.Toolset
@@ -102,19 +64,12 @@ func newToolset(set Toolset) (*toolset, error) {
 	return s, nil
 }
 
-// needing waits on a run, and fails as soon as its own tools are refused. They may be nil.
-func needing[T any](ctx context.Context, tools *toolset, wait func(context.Context) (T, error)) (T, error) {
-	if tools == nil {
-		return wait(ctx)
+// refusal returns s.refused, or a context that never ends if s is nil.
+func (s *toolset) refusal() context.Context {
+	if s == nil {
+		return context.Background()
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(tools.refused, cancel)()
-	value, err := wait(ctx)
-	if errors.Is(err, context.Canceled) && tools.refused.Err() != nil {
-		err = context.Cause(tools.refused)
-	}
-	return value, err
+	return s.refused
 }
 
 // answer runs a call. Whatever the tool does becomes its result.

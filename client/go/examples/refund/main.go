@@ -4,7 +4,6 @@ package main
 import (
 	"bufio"
 	"context"
-	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -16,7 +15,6 @@ import (
 	"time"
 
 	"turnwire.io/turnwire"
-	pb "turnwire.io/turnwire/gen/turnwirev1"
 )
 
 const brokenOrder int64 = 9007199254740993
@@ -72,51 +70,37 @@ func converse(address, model string) error {
 	defer client.Close()
 
 	run, err := client.Run(ctx, turnwire.Request{
-		Input: fmt.Sprintf("Refund order %d, which arrived broken.", brokenOrder),
-		Model: model,
-		Tools: []turnwire.Tool{refundTool},
+		Input:      fmt.Sprintf("Refund order %d, which arrived broken.", brokenOrder),
+		Model:      model,
+		Tools:      []turnwire.Tool{refundTool},
+		OnApproval: askAPerson,
 	})
 	if err != nil {
 		return err
 	}
-	for event, err := range run.Events(ctx) {
+	for text, err := range run.Text(ctx) {
 		if err != nil {
 			return err
 		}
-		switch kind := event.Kind.(type) {
-		case *pb.Event_MessageAdded: // Deltas come sooner, but those that are sent during a reconnect are lost.
-			if kind.MessageAdded.Role == pb.Role_ROLE_ASSISTANT {
-				for _, block := range kind.MessageAdded.Content {
-					fmt.Print(printable(block.GetText()))
-				}
-			}
-		case *pb.Event_ApprovalRequested:
-			if err := askAPerson(ctx, client, kind.ApprovalRequested); err != nil {
-				return err
-			}
-		}
+		fmt.Print(printable(text))
 	}
 	result, err := run.Result(ctx)
 	if err != nil {
 		return err
 	}
-	receipt := result.Receipt
-	fmt.Printf("\n[%s steps=%d tools_ok=%d]\n", receipt.StopReason, receipt.Steps, receipt.Tools.GetOk())
-	if receipt.Error != nil {
-		return errors.New(receipt.Error.Message)
-	}
-	return nil
+	fmt.Printf("\n[%s steps=%d tools_ok=%d]\n", result.StopReason, result.Receipt.Steps, result.Receipt.Tools.GetOk())
+	return result.Err()
 }
 
 var keyboard = bufio.NewScanner(os.Stdin)
 
-func askAPerson(ctx context.Context, client *turnwire.Client, a *pb.Approval) error {
+func askAPerson(_ context.Context, a *turnwire.Approval) (turnwire.Decision, error) {
 	question := fmt.Sprintf("\n%s\n%s %s\nAsked because %s.\nApprove? [y/N] ", a.Preview, a.ToolName, a.ArgumentsJson, a.Reason)
 	fmt.Print(printable(question))
 	if keyboard.Scan() && strings.EqualFold(strings.TrimSpace(keyboard.Text()), "y") {
-		return client.Approve(ctx, a.ApprovalId)
+		return turnwire.Approve(), nil
 	}
-	return client.Deny(ctx, a.ApprovalId, "The operator said no.")
+	return turnwire.Deny("The operator said no."), nil
 }
 
 var controls = regexp.MustCompile(`[^\P{Cc}\n\t]`)
