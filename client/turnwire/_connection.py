@@ -15,8 +15,9 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire._bearer import Bearer
+from turnwire._multiplex import CARRIED, Multiplexer
 from turnwire._tracing import Tracing
-from turnwire._wire import HostStream, Stream, Wire
+from turnwire._wire import Stream, TwoWayStream, Wire
 from turnwire.errors import TurnwireError, client_closed
 
 M = TypeVar("M", bound=Message)
@@ -80,6 +81,7 @@ class Connection:
         self.reached = False
         self.closed = False
         self._tasks: set[asyncio.Task[None]] = set()
+        self._multiplexer = Multiplexer(self.spawn, tracing)
 
     @property
     def wire(self) -> Wire:
@@ -89,15 +91,26 @@ class Connection:
 
     async def listen(self, request: Message) -> Stream:
         metadata = await self.bearer.metadata()
+        if type(request) in CARRIED:
+            return self._multiplexer.begin(self.wire, request, metadata)
         return self.wire.listen(request, metadata)
 
-    async def host(self) -> HostStream:
+    async def host(self) -> TwoWayStream:
         metadata = await self.bearer.metadata()
-        return self.wire.host(metadata)
+        return self.wire.converse(pb.HostRequest, metadata)
 
     async def _unary(self, request: Message, timeout: float | None) -> Any:
-        metadata = await self.bearer.metadata()
-        return await self.wire.unary(request, metadata, timeout)
+        if type(request) not in CARRIED:
+            metadata = await self.bearer.metadata()
+            return await self.wire.unary(request, metadata, timeout)
+        stream = await self.listen(request)
+        try:
+            async with asyncio.timeout(timeout):
+                return await stream.read()
+        except TimeoutError:
+            raise TurnwireError(f"no answer came in {timeout:g} s", grpc.StatusCode.DEADLINE_EXCEEDED) from None
+        finally:
+            stream.cancel()
 
     async def call(
         self,

@@ -15,7 +15,7 @@ import grpc
 from turnwire import v1 as pb
 from turnwire._connection import MAX_FRAME_BYTES, RPC_FAILURES, Backoff, Connection, unreachable
 from turnwire._toolset import Execution, Toolset, log
-from turnwire._wire import HostStream
+from turnwire._wire import TwoWayStream
 from turnwire.errors import TurnwireError, client_closed
 from turnwire.tools import ToolContext
 
@@ -42,7 +42,7 @@ class Host:
         self._results = pb.HostRequest()
         self._hooks: set[Execution] = set()
         self._changed = asyncio.Event()
-        self._stream: HostStream | None = None
+        self._stream: TwoWayStream | None = None
         self._unanswered: deque[tuple[Toolset, bool]] = deque()
         """The registrations (True) and unregistrations (False) on this stream that await their acks."""
         self._task: asyncio.Task[None] | None = None

@@ -1,6 +1,7 @@
 """OpenTelemetry, for a program that has set it up. Any other program imports none of it."""
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
@@ -30,15 +31,31 @@ class Tracing:
 
         self._tracer = trace.get_tracer("turnwire")
         self._extract = propagate.extract
+        self._inject = propagate.inject
+        self._trace = trace
         self._instrumentation: Any = instrumentation
 
     def aio_interceptors(self) -> list[Any]:
-        """All but the bidirectional one: the Host stream serves many traces, and belongs to none."""
+        """All but the bidirectional one: Host and Multiplex serve many traces, and belong to none."""
         every = self._instrumentation.aio_client_interceptors()
         return [each for each in every if not isinstance(each, grpc.aio.StreamStreamClientInterceptor)]
 
     def intercept(self, channel: grpc.Channel) -> Any:
         return self._instrumentation.intercept_channel(channel, self._instrumentation.client_interceptor())
+
+    def begin_rpc(self, rpc: pb.BeginRpc) -> Callable[[Exception | None], None]:
+        """Gives an RPC on the shared stream a span, and its context. Returns what ends the span."""
+        _, service, method = rpc.method.split("/")
+        attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
+        span = self._tracer.start_span(rpc.method, kind=self._trace.SpanKind.CLIENT, attributes=attributes)
+        self._inject(rpc.metadata, self._trace.set_span_in_context(span))
+
+        def end(error: Exception | None) -> None:
+            if error:
+                span.set_status(self._trace.StatusCode.ERROR, str(error))
+            span.end()
+
+        return end
 
     def tool_span(self, call: pb.Call) -> AbstractContextManager[object]:
         attributes = {"gen_ai.tool.name": call.tool_name, "gen_ai.tool.call.id": call.call_id}

@@ -23,12 +23,21 @@ Metadata = tuple[tuple[str, str], ...]
 _METHODS = {
     GetMessageClass(method.input_type): method
     for request in (
-        *(pb.RunRequest, pb.HostRequest, pb.GetSessionRequest),
+        *(pb.RunRequest, pb.HostRequest, pb.GetSessionRequest, pb.MultiplexRequest),
         *(pb.EmitEventRequest, pb.RetryRunRequest, pb.EraseUserRequest, pb.PutAgentRequest),
     )
     for service in request.DESCRIPTOR.file.services_by_name.values()
     for method in service.methods
 }
+
+
+def path_of(request: type[Message]) -> str:
+    method = _METHODS[request]
+    return f"/{method.containing_service.full_name}/{method.name}"
+
+
+def response_type_of(request: type[Message]) -> type[Message]:
+    return GetMessageClass(_METHODS[request].output_type)
 
 
 class Stream(Protocol):
@@ -40,10 +49,10 @@ class Stream(Protocol):
     def cancel(self) -> None: ...
 
 
-class HostStream(Stream, Protocol):
-    """The Host stream, which also sends whatever is put in its `outbox`."""
+class TwoWayStream(Stream, Protocol):
+    """A stream that also sends whatever is put in its `outbox`."""
 
-    outbox: "asyncio.Queue[pb.HostRequest] | queue.SimpleQueue[pb.HostRequest | None]"
+    outbox: "asyncio.Queue[Message] | queue.SimpleQueue[Message | None]"
 
 
 class Wire(Protocol):
@@ -57,7 +66,7 @@ class Wire(Protocol):
     def listen(self, request: Message, metadata: Metadata) -> Stream:
         """Sends one request, closes the sending half, and reads responses."""
 
-    def host(self, metadata: Metadata) -> HostStream: ...
+    def converse(self, request: type[Message], metadata: Metadata) -> TwoWayStream: ...
 
     async def close(self) -> None: ...
 
@@ -86,9 +95,7 @@ class _Methods:
 
     def get(self, shape: str, request: type[Message]) -> Any:
         if (shape, request) not in self._methods:
-            method = _METHODS[request]
-            path = f"/{method.containing_service.full_name}/{method.name}"
-            parse = GetMessageClass(method.output_type).FromString
+            path, parse = path_of(request), response_type_of(request).FromString
             self._methods[shape, request] = getattr(self.channel, shape)(path, request.SerializeToString, parse)
         return self._methods[shape, request]
 
@@ -122,8 +129,8 @@ class AsyncWire:
         # with its refusal, grpc.aio replaces the server's status with INTERNAL (grpc#36066).
         return _AsyncStream(self._methods.get("unary_stream", type(request))(request, metadata=metadata))
 
-    def host(self, metadata: Metadata) -> HostStream:
-        return _AsyncHostStream(self._methods.get("stream_stream", pb.HostRequest)(metadata=metadata))
+    def converse(self, request: type[Message], metadata: Metadata) -> TwoWayStream:
+        return _AsyncTwoWayStream(self._methods.get("stream_stream", request)(metadata=metadata))
 
     async def close(self) -> None:
         for channel in self._opened:
@@ -162,8 +169,8 @@ class _AsyncStream:
         self._call.cancel()
 
 
-class _AsyncHostStream(_AsyncStream):
-    """A `HostStream` over a grpc.aio call, with a task that writes its outbox."""
+class _AsyncTwoWayStream(_AsyncStream):
+    """A `TwoWayStream` over a grpc.aio call, with a task that writes its outbox."""
 
     def __init__(self, call: Any) -> None:
         super().__init__(call)
@@ -201,8 +208,8 @@ class SyncWire:
         # Not unary_stream: OpenTelemetry wraps those in a generator, which cannot be cancelled.
         return _SyncStream(self._methods.get("stream_stream", type(request))(iter([request]), metadata=metadata))
 
-    def host(self, metadata: Metadata) -> HostStream:
-        return _SyncHostStream(partial(self._untraced.get("stream_stream", pb.HostRequest), metadata=metadata))
+    def converse(self, request: type[Message], metadata: Metadata) -> TwoWayStream:
+        return _SyncTwoWayStream(partial(self._untraced.get("stream_stream", request), metadata=metadata))
 
     async def close(self) -> None:
         self._untraced.channel.close()
@@ -257,8 +264,8 @@ class _SyncStream:
         self._end_thread()
 
 
-class _SyncHostStream(_SyncStream):
-    """A `HostStream` over a blocking call, which gRPC feeds from the outbox."""
+class _SyncTwoWayStream(_SyncStream):
+    """A `TwoWayStream` over a blocking call, which gRPC feeds from the outbox."""
 
     def __init__(self, method: Callable[[Iterator[object]], Any]) -> None:
         self.outbox: Any = queue.SimpleQueue()

@@ -105,7 +105,7 @@ class Server:
         )
         self._live_config = live = parts.live_config
         metrics = self._monitor(parts)
-        listener = Listener(config.listen, live.certificates, self._telemetry.interceptors(), parts.health)
+        listener = Listener(config.listen, live.certificates, self._telemetry, parts.health)
         self.address = listener.address
         await listener.start(parts.api, live.authenticator)
         http = await cleanup.enter_async_context(AsyncExitStack())

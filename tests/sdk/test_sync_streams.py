@@ -13,7 +13,9 @@ from turnwire import SyncClient, ToolContext, TurnwireError
 from turnwire import v1 as pb
 
 OK, UNAVAILABLE = grpc.StatusCode.OK, grpc.StatusCode.UNAVAILABLE
-AGENT, TOOL = (descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{n}Service") for n in ("Agent", "Tool"))
+AGENT, TOOL, SHARED = (
+    descriptor_pool.Default().FindServiceByName(f"turnwire.v1.{n}Service") for n in ("Agent", "Tool", "Multiplex")
+)
 ACK = pb.Ack(session_id="s", run_id="r")
 
 
@@ -24,9 +26,6 @@ class Stream:
         self.opening = self.rpc.take_request()
         self.take = self.rpc.take_request
         self.send = self.rpc.send_response
-
-    def events(self, *events, ack=None):
-        self.send(pb.RunResponse(acks=[ack] if ack else [], events=events))
 
     def end(self, code=OK, details=""):
         self.rpc.terminate((), code, details)
@@ -42,18 +41,47 @@ class Stream:
         )
 
 
+class SharedRpc:
+    """The next RPC that the client begins on its Multiplex stream."""
+
+    def __init__(self, harness, name):
+        if harness.shared is None:
+            _, harness.shared = harness.channel.take_stream_stream(SHARED.methods_by_name["Multiplex"])
+            harness.shared.send_initial_metadata(())
+            harness.shared.send_response(pb.MultiplexResponse())
+        while not (begun := [part for part in harness.shared.take_request().parts if part.HasField("begin")]):
+            pass
+        (part,) = begun
+        assert part.begin.method == f"/turnwire.v1.AgentService/{name}"
+        self._harness, self._id, self.metadata = harness, part.id, part.begin.metadata.items()
+        self.opening = getattr(pb, f"{name}Request").FromString(part.begin.request)
+
+    def send(self, response):
+        self._write(response=response.SerializeToString())
+
+    def events(self, *events, ack=None):
+        self.send(pb.RunResponse(acks=[ack] if ack else [], events=events))
+
+    def end(self, code=OK, details=""):
+        if code is UNAVAILABLE:
+            broken, self._harness.shared = self._harness.shared, None
+            broken.terminate((), code, details)
+        else:
+            self._write(ended=True, error=None if code is OK else pb.Refusal(code=code.value[0], message=details))
+
+    def _write(self, **part):
+        self._harness.shared.send_response(pb.MultiplexResponse(parts=[pb.ResponsePart(id=self._id, **part)]))
+
+
 class Harness:
     def __init__(self, threads):
-        self.channel = grpc_testing.channel([AGENT, TOOL], grpc_testing.strict_real_time())
+        self.channel = grpc_testing.channel([AGENT, TOOL, SHARED], grpc_testing.strict_real_time())
+        self.shared = None
         self.client = SyncClient(channel=self.channel, token="secret")
         self.later = threads.submit
 
     def stream(self, name):
-        return Stream(self.channel, (TOOL if name == "Host" else AGENT).methods_by_name[name])
-
-    def unary(self, name):
-        _, request, rpc = self.channel.take_unary_unary(AGENT.methods_by_name[name])
-        return request, rpc
+        return Stream(self.channel, TOOL.methods_by_name[name]) if name == "Host" else SharedRpc(self, name)
 
     def started(self, ack=ACK):
         starting = self.later(self.client.run, "hi")
@@ -139,16 +167,17 @@ def test_text_so_far_is_trimmed_by_byte_offset(harness):
 
 
 def test_a_command_is_sent_again_with_its_request_id(harness):
-    run, _ = harness.started()
+    run, stream = harness.started()
+    stream.end()
     steering = harness.later(run.steer, "left")
-    first, rpc = harness.unary("Send")
-    rpc.terminate(None, (), UNAVAILABLE, "Socket closed")
-    second, rpc = harness.unary("Send")
-    rpc.terminate(pb.SendResponse(ack=pb.Ack(input_id="i")), (), OK, "")
+    first = harness.stream("Send")
+    first.end(UNAVAILABLE, "Socket closed")
+    second = harness.stream("Send")
+    second.send(pb.SendResponse(ack=pb.Ack(input_id="i")))
     assert steering.result().input_id == "i"
-    assert first == second
-    assert first.command.request_id
-    assert first.command.run_id == "r"
+    assert first.opening == second.opening
+    assert first.opening.command.request_id
+    assert first.opening.command.run_id == "r"
 
 
 def test_a_refusal_on_reconnecting_reaches_the_iterator_and_the_result(harness):

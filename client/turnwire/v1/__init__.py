@@ -149,6 +149,11 @@ from turnwire.v1.model_request_pb2 import DIGEST_CHECK_MATCHES as DIGEST_CHECK_M
 from turnwire.v1.model_request_pb2 import DIGEST_CHECK_UNSPECIFIED as DIGEST_CHECK_UNSPECIFIED
 from turnwire.v1.model_request_pb2 import DigestCheck as DigestCheck
 from turnwire.v1.model_request_pb2 import ModelRequest as ModelRequest
+from turnwire.v1.multiplex_service_pb2 import BeginRpc as BeginRpc
+from turnwire.v1.multiplex_service_pb2 import MultiplexRequest as MultiplexRequest
+from turnwire.v1.multiplex_service_pb2 import MultiplexResponse as MultiplexResponse
+from turnwire.v1.multiplex_service_pb2 import RequestPart as RequestPart
+from turnwire.v1.multiplex_service_pb2 import ResponsePart as ResponsePart
 from turnwire.v1.receipt_pb2 import Cost as Cost
 from turnwire.v1.receipt_pb2 import Coverage as Coverage
 from turnwire.v1.receipt_pb2 import Estimate as Estimate

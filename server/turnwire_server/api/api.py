@@ -36,6 +36,10 @@ class Rpc(NamedTuple):
     scopes: tuple[Scope, ...]
     handler: Callable[..., Awaitable[Any]]
 
+    @property
+    def path(self) -> str:
+        return f"/{self.descriptor.containing_service.full_name}/{self.descriptor.name}"
+
 
 class Api:
     """The RPCs of the servicers, found from their descriptors. A method that names no scopes stops the start."""
@@ -53,7 +57,7 @@ class Api:
     ) -> None:
         self._address_questions = address_questions
         self._until_revoked = authenticator.until_revoked
-        self._heartbeat_seconds = heartbeat_seconds
+        self.heartbeat_seconds = heartbeat_seconds
         self._journals = journals
         self._admission = admission
         self._file_readers = file_readers
@@ -107,7 +111,7 @@ class Api:
         if self._address_questions:
             take = partial(self._take_addressed, caller, take)
         with suppress(StopReading):
-            async with Stream(take, context, view, rpc.descriptor, self._heartbeat_seconds) as stream:
+            async with Stream(take, context, view, rpc.descriptor, self.heartbeat_seconds) as stream:
                 handling = self._handle(caller, rpc, view, held, request, stream)
                 del request
                 await handling

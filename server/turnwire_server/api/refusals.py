@@ -34,6 +34,11 @@ def refusal_of(error: Refused) -> pb.Refusal:
     return pb.Refusal(code=error.code.value[0], message=message, reason=error.reason, field=error.field)
 
 
+def resend_after(error: Refused) -> int | None:
+    """When an SDK is to send again, in seconds. A user who is past their own limit should hear of it at once."""
+    return None if error.reason == "LIMIT_EXCEEDED" else error.retry_after
+
+
 def error_info(error: Refused) -> error_details_pb2.ErrorInfo:
     metadata = {"field": error.field} if error.field else {}
     return error_details_pb2.ErrorInfo(reason=error.reason, domain="turnwire", metadata=metadata)

@@ -12,8 +12,9 @@ from turnwire import Client, Run, text_of
 from turnwire import v1 as pb
 from turnwire.testing import Answer, Call, Reply
 from turnwire_server.conformance.adapter import Adapter, Invocation, SdkClient
+from turnwire_server.conformance.exchange import Exchange
 from turnwire_server.conformance.network import Network
-from turnwire_server.conformance.proxy import Exchange, Proxy
+from turnwire_server.conformance.proxy import Proxy
 from turnwire_server.conformance.server import ServerProcess
 from turnwire_server.conformance.verdicts import CaseFailed, expect, require, wait_for
 

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeVar
@@ -15,8 +14,13 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from google.rpc import error_details_pb2, status_pb2
 
+from turnwire import TurnwireError
+from turnwire import v1 as pb
+from turnwire_server.conformance.exchange import Exchange
 from turnwire_server.conformance.server import ServerProcess
+from turnwire_server.conformance.shared_relay import SharedRelay
 from turnwire_server.conformance.verdicts import wait_for
+from turnwire_server.util.tasks import Tasks
 
 M = TypeVar("M", bound=Message)
 Filter = Callable[[M, "Exchange"], Awaitable[bool]]
@@ -31,40 +35,6 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
 )
-
-
-@dataclass(frozen=True)
-class _Status:
-    """The gRPC status with which the proxy ends a call."""
-
-    code: grpc.StatusCode
-    details: str = ""
-    trailers: tuple[tuple[str, str | bytes], ...] = ()
-
-
-class Exchange:
-    """One RPC on its way through the proxy."""
-
-    def __init__(self, method: str, token: str) -> None:
-        self.method = method
-        self.token = token
-        self.requests: list[Any] = []
-        """All that the SDK has sent."""
-        self.ended = False
-        self.outbox: asyncio.Queue[Message | _Status] = asyncio.Queue()
-
-    def send(self, frame: Message) -> None:
-        """Gives the SDK a frame, as if from the server."""
-        self.outbox.put_nowait(frame)
-
-    def end(self, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE, reason: str = "", field: str = "") -> None:
-        """Ends the call after the frames so far: as a proxy would or, with a `reason`, as the server would."""
-        details = "ended by the conformance kit"
-        self.end_with(_Status(code, details, _trailers(code, details, reason, field) if reason else ()))
-
-    def end_with(self, status: _Status) -> None:
-        self.ended = True
-        self.outbox.put_nowait(status)
 
 
 class Proxy(grpc.GenericRpcHandler):
@@ -125,7 +95,7 @@ class Proxy(grpc.GenericRpcHandler):
 
     def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any] | None":
         try:
-            method = descriptor_pool.Default().FindMethodByName(details.method.lstrip("/").replace("/", "."))
+            method = _method_at(details.method)
         except KeyError:
             return None
         # On the wire, every shape of call is a stream both ways.
@@ -133,32 +103,43 @@ class Proxy(grpc.GenericRpcHandler):
             partial(self._relay, method), GetMessageClass(method.input_type).FromString, _serialize
         )
 
-    async def _relay(self, method: MethodDescriptor, _: object, context: Any) -> None:
-        exchange = Exchange(method.name, dict(context.invocation_metadata()).get("authorization", "").partition(" ")[2])
+    async def _record(self, exchange: Exchange) -> None:
         self.exchanges.append(exchange)
         self.on_call(exchange)
         async with self._changed:
             self._changed.notify_all()
+
+    async def _relay(self, method: MethodDescriptor, _: object, context: Any) -> None:
+        authorization = dict(context.invocation_metadata()).get("authorization", "")
+        exchange = Exchange(method.name, authorization)
+        pumps = Tasks()
+        shared = None
+        if method.name == "Multiplex":
+            shared = SharedRelay(exchange, partial(self._begin_shared, authorization), self._passes, pumps)
+        else:
+            await self._record(exchange)
         async with grpc.aio.insecure_channel(self._server.address, _OPTIONS) as channel:
             path = f"/{method.containing_service.full_name}/{method.name}"
-            parse = GetMessageClass(method.output_type).FromString
-            upstream = channel.stream_stream(path, _serialize, parse)()
-            pumps = [
-                asyncio.create_task(self._pass_requests(context, upstream, exchange)),
-                asyncio.create_task(self._pass_responses(upstream, exchange)),
-            ]
+            upstream = channel.stream_stream(path, _serialize, GetMessageClass(method.output_type).FromString)()
+            pumps.spawn(
+                shared.pass_requests(context, upstream) if shared else self._pass_requests(context, upstream, exchange)
+            )
+            pumps.spawn(_read_responses(upstream, exchange, shared.take if shared else partial(self._pass, exchange)))
             try:
-                while isinstance(item := await exchange.outbox.get(), Message):
+                while not isinstance(item := await exchange.outbox.get(), pb.Refusal):
                     await context.write(item)
-                context.set_code(item.code)
-                context.set_details(item.details)
-                context.set_trailing_metadata(item.trailers)
+                _set_status(context, item)
             except grpc.aio.BaseError:
                 pass  # The SDK has gone.
             finally:
-                exchange.ended = True
-                for pump in pumps:
-                    pump.cancel()
+                for each in (exchange, *(shared.exchanges.values() if shared else ())):
+                    each.ended = True
+                await pumps.close()
+
+    async def _begin_shared(self, authorization: str, begin: pb.BeginRpc) -> tuple[MethodDescriptor, Exchange]:
+        method = _method_at(begin.method)
+        await self._record(exchange := Exchange(method.name, begin.metadata.pop("authorization", authorization)))
+        return method, exchange
 
     async def _pass_requests(self, context: Any, upstream: Any, exchange: Exchange) -> None:
         with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # The other direction reports it.
@@ -168,13 +149,9 @@ class Proxy(grpc.GenericRpcHandler):
                     await upstream.write(frame)
             await upstream.done_writing()
 
-    async def _pass_responses(self, upstream: Any, exchange: Exchange) -> None:
-        with suppress(grpc.RpcError):
-            while isinstance(frame := await upstream.read(), Message):
-                if await self._passes(frame, exchange):
-                    exchange.send(frame)
-        trailers = tuple(await upstream.trailing_metadata() or ())
-        exchange.end_with(_Status(await upstream.code(), await upstream.details() or "", trailers))
+    async def _pass(self, exchange: Exchange, frame: Message) -> None:
+        if await self._passes(frame, exchange):
+            exchange.send(frame)
 
     async def _passes(self, frame: Message, exchange: Exchange) -> bool:
         if exchange.ended:
@@ -188,11 +165,26 @@ class Proxy(grpc.GenericRpcHandler):
         return True
 
 
-def _trailers(code: grpc.StatusCode, details: str, reason: str, field: str) -> tuple[tuple[str, str | bytes], ...]:
-    status = status_pb2.Status(code=code.value[0], message=details)
-    status.details.add().Pack(error_details_pb2.ErrorInfo(domain="turnwire", reason=reason, metadata={"field": field}))
-    return (
-        ("grpc-status-details-bin", status.SerializeToString()),
-        ("turnwire-reason", reason),
-        ("turnwire-field", field),
-    )
+def _method_at(path: str) -> MethodDescriptor:
+    return descriptor_pool.Default().FindMethodByName(path.lstrip("/").replace("/", "."))
+
+
+async def _read_responses(upstream: Any, exchange: Exchange, take: Callable[[Message], Awaitable[None]]) -> None:
+    with suppress(grpc.RpcError):
+        while isinstance(frame := await upstream.read(), Message):
+            await take(frame)
+    trailers = dict(await upstream.trailing_metadata() or ())
+    status = pb.Refusal(code=(await upstream.code()).value[0], message=await upstream.details())
+    status.reason, status.field = trailers.get("turnwire-reason", ""), trailers.get("turnwire-field", "")
+    exchange.end_with(status)
+
+
+def _set_status(context: Any, ending: pb.Refusal) -> None:
+    context.set_code(TurnwireError.from_refusal(ending).code)
+    context.set_details(ending.message)
+    if ending.reason:
+        status = status_pb2.Status(code=ending.code, message=ending.message)
+        info = error_details_pb2.ErrorInfo(domain="turnwire", reason=ending.reason, metadata={"field": ending.field})
+        status.details.add().Pack(info)
+        plain = (("turnwire-reason", ending.reason), ("turnwire-field", ending.field))
+        context.set_trailing_metadata((("grpc-status-details-bin", status.SerializeToString()), *plain))

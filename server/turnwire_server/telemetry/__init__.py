@@ -66,6 +66,10 @@ class Telemetry:
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
         return ()
 
+    def rpc(self, path: str, metadata: Mapping[str, str]) -> AbstractContextManager[object]:
+        """The server's span for an RPC on a Multiplex stream, in the trace that its metadata names."""
+        return nullcontext()
+
     def http_request(self, method: str, path: str, headers: Mapping[str, str]) -> AbstractContextManager[object]:
         """The server's span for a request, in the trace that its headers name."""
         return nullcontext()

@@ -56,8 +56,15 @@ class GenAiTelemetry(Telemetry):
         """The open spans of attempts, by run id."""
 
     def interceptors(self) -> Sequence[grpc.aio.ServerInterceptor]:
-        ours = filters.service_prefix("turnwire.")
+        # A Multiplex stream serves many traces, and belongs to none.
+        ours = filters.all_of(filters.service_prefix("turnwire."), filters.negate(filters.method_name("Multiplex")))
         return [aio_server_interceptor(self._tracers, ours), _AsGenerators()]  # type: ignore[no-untyped-call]
+
+    def rpc(self, path: str, metadata: Mapping[str, str]) -> AbstractContextManager[object]:
+        _, service, method = path.split("/")
+        attributes = {"rpc.system": "grpc", "rpc.service": service, "rpc.method": method}
+        parent = propagate.extract(metadata, Context())
+        return self._tracer.start_as_current_span(path, parent, SpanKind.SERVER, attributes)
 
     def http_request(self, method: str, path: str, headers: Mapping[str, str]) -> AbstractContextManager[object]:
         attributes = {"http.request.method": method, "url.path": path}

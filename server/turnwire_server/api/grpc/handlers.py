@@ -4,23 +4,23 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import message_factory
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from google.rpc import error_details_pb2, status_pb2
 
 from turnwire_server.api.api import Api, Rpc
 from turnwire_server.api.auth.authenticator import Authenticator
-from turnwire_server.api.refusals import FAULTS, as_refused, error_info, refusal_of
+from turnwire_server.api.grpc import multiplex
+from turnwire_server.api.grpc.requests import caller_of, parse
+from turnwire_server.api.refusals import FAULTS, as_refused, error_info, refusal_of, resend_after
 from turnwire_server.api.stream import Context
 from turnwire_server.policy.caller import Caller, Scope
-from turnwire_server.util import long_work
-from turnwire_server.util.errors import Refused, invalid
+from turnwire_server.util.errors import Refused
 
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
-Request = TypeVar("Request", bound=Message)
 FIRST_FRAME_SECONDS = 120
 
 
@@ -47,41 +47,34 @@ async def _first_frame(context: Context) -> bytes:
         raise Refused(grpc.StatusCode.DEADLINE_EXCEEDED, "NO_FIRST_FRAME", problem) from None
 
 
-async def parse(kind: type[Request], data: bytes) -> Request:
-    """Decodes a request. gRPC would do so before the credentials are checked, and fail as UNKNOWN with a traceback."""
-    try:
-        return await long_work.run(partial(kind.FromString, data))
-    except DecodeError:
-        raise invalid("request", f"it is not a {kind.DESCRIPTOR.full_name}, or has text that is not UTF-8") from None
-
-
-def serve(server: grpc.aio.Server, api: Api, authenticator: Authenticator) -> list[str]:
+def serve(
+    server: grpc.aio.Server, api: Api, authenticator: Authenticator, multiplexer: multiplex.Multiplexer
+) -> list[str]:
     """Adds every RPC of the API to the server, and returns the services' full names."""
     services: dict[str, dict[str, Any]] = {}
-    for rpc in api.rpcs:
-        method = rpc.descriptor
+    answers = [(rpc.descriptor, _answering(api, rpc, authenticator)) for rpc in api.rpcs]
+    for method, answer in (*answers, (multiplex.METHOD, multiplexer.serve)):
         handlers = services.setdefault(method.containing_service.full_name, {})
         # On the wire one request is a stream of one, and so gRPC reads none before its caller is known and has room.
         kind: Any = (
             grpc.stream_stream_rpc_method_handler if method.server_streaming else grpc.stream_unary_rpc_method_handler
         )
         handlers[method.name] = kind(
-            _grpc_handler(api, rpc, authenticator),
+            _with_statuses(answer),
             response_serializer=message_factory.GetMessageClass(method.output_type).SerializeToString,
         )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
     return list(services)
 
 
-def _grpc_handler(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[..., Awaitable[Any]]:
+def _answering(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[[Context], Awaitable[Any]]:
     async def read(caller: Caller, context: Context, held: AsyncExitStack) -> Message:
         async with authenticator.until_revoked(caller):
             frame = await api.intake.read_frame(caller, partial(_first_frame, context), held)
         return await parse(rpc.request_type, frame)
 
     async def answer(context: Context) -> Any:
-        header = next((value for key, value in context.invocation_metadata() or () if key == "authorization"), None)
-        caller = await authenticator.caller(cast(str | None, header), context.peer_identities() or (), context.peer())
+        caller = await caller_of(context, authenticator)
         api.authorize(caller, rpc)
         with api.open_request(caller, is_run_stream=rpc.descriptor.client_streaming):
             async with AsyncExitStack() as held:
@@ -89,6 +82,10 @@ def _grpc_handler(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[
                     return await api.stream(caller, await read(caller, context, held), context.write, context, held)
                 return await api.call(caller, await read(caller, context, held), held)
 
+    return answer
+
+
+def _with_statuses(answer: Callable[[Context], Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     async def handle(_: object, context: Context) -> Any:
         try:
             return await answer(context)
@@ -99,9 +96,7 @@ def _grpc_handler(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[
         refusal = refusal_of(error)
         status = status_pb2.Status(code=refusal.code, message=refusal.message)
         status.details.add().Pack(error_info(error))
-        # RetryInfo has an SDK wait and send again, and a user who is past their own limit should hear of it at once.
-        retry_after = None if error.reason == "LIMIT_EXCEEDED" else error.retry_after
-        if retry_after is not None:
+        if (retry_after := resend_after(error)) is not None:
             status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": retry_after}))
         # The plain trailers are for clients that have no google.rpc messages.
         trailers = {"turnwire-reason": error.reason, "turnwire-field": error.field}

@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-from collections.abc import Sequence
 
 import grpc
 from grpc_health.v1 import health_pb2_grpc
@@ -12,8 +11,10 @@ from turnwire_server.api.api import Api
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.auth.certificates import Certificates
 from turnwire_server.api.grpc.handlers import serve
+from turnwire_server.api.grpc.multiplex import Multiplexer
 from turnwire_server.api.health import Health
 from turnwire_server.api.intake import MAX_REQUEST_BYTES
+from turnwire_server.telemetry import Telemetry
 from turnwire_server.util.errors import ConfigError
 
 OPTIONS = (
@@ -63,10 +64,9 @@ def bind(listen: str) -> socket.socket:
 class Listener:
     """The gRPC port."""
 
-    def __init__(
-        self, listen: str, tls: Certificates | None, interceptors: Sequence[grpc.aio.ServerInterceptor], health: Health
-    ) -> None:
-        self._server = grpc.aio.server(options=OPTIONS, interceptors=interceptors)
+    def __init__(self, listen: str, tls: Certificates | None, telemetry: Telemetry, health: Health) -> None:
+        self._server = grpc.aio.server(options=OPTIONS, interceptors=telemetry.interceptors())
+        self._telemetry = telemetry
         self._health = health
         host, port = split_address(listen)
         # gRPC would log its own noise and give no cause, so let the system say what is wrong.
@@ -84,7 +84,8 @@ class Listener:
         self.address = f"{host}:{port}"
 
     async def start(self, api: Api, authenticator: Authenticator) -> None:
-        services = serve(self._server, api, authenticator)
+        self._multiplexer = Multiplexer(api, authenticator, self._telemetry)
+        services = serve(self._server, api, authenticator, self._multiplexer)
         health_pb2_grpc.add_HealthServicer_to_server(self._health.servicer, self._server)
         names = [*services, "grpc.health.v1.Health", reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
@@ -94,4 +95,5 @@ class Listener:
     async def stop(self, grace: float | None) -> None:
         """Takes no new call, and returns once all have ended, which it makes them do after the grace."""
         await self._health.servicer.enter_graceful_shutdown()
+        self._multiplexer.drain()
         await self._server.stop(grace)

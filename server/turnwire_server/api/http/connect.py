@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from turnwire_server.api.api import Api, Rpc
 from turnwire_server.api.auth.authenticator import Authenticator
-from turnwire_server.api.grpc.handlers import parse
+from turnwire_server.api.grpc.requests import parse
 from turnwire_server.api.http.callers import caller_of, read_body
 from turnwire_server.api.http.compression import names_gzip, unpacked
 from turnwire_server.api.http.request_checks import checked_json, media_type, unsupported_media_type
@@ -37,8 +37,7 @@ def connect_routes(api: Api, authenticator: Authenticator) -> Iterator[Route]:
     for rpc in api.rpcs:
         method = rpc.descriptor
         serve = _refuse if method.client_streaming else _stream if method.server_streaming else _unary
-        path = f"/{method.containing_service.full_name}/{method.name}"
-        yield Route(path, partial(serve, api, authenticator, rpc), methods=["POST"])
+        yield Route(rpc.path, partial(serve, api, authenticator, rpc), methods=["POST"])
     yield Route("/{package}.{service}/{method}", _unknown, methods=["POST"])
 
 

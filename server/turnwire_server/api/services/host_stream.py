@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from turnwire import v1 as pb
-from turnwire_server.api.grpc.handlers import parse
+from turnwire_server.api.grpc.requests import parse
 from turnwire_server.api.refusals import FAULTS, as_refused, refusal_of
 from turnwire_server.api.stream import Stream
 from turnwire_server.live.journal import Journals

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 from turnwire import v1 as pb
-from turnwire_server.api.grpc.handlers import parse
+from turnwire_server.api.grpc.requests import parse
 from turnwire_server.api.intake import Intake
 from turnwire_server.api.refusals import FAULTS, as_refused, refusal_of
 from turnwire_server.api.services.run_follower import RunFollower

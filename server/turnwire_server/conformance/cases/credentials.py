@@ -9,8 +9,8 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
+from turnwire_server.conformance.exchange import Exchange
 from turnwire_server.conformance.harness import DONE, PAID, Cases, Harness
-from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 FIRST = "the-first-token"

@@ -4,8 +4,8 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire_server.conformance.adapter import Adapter, Request, SdkClient
+from turnwire_server.conformance.exchange import Exchange
 from turnwire_server.conformance.harness import PAID, Cases, Harness
-from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 UNKNOWN_FIELD = b"\xba\x3e\x00"  # Field 999, empty: a kind from a later version of the protocol.

@@ -8,8 +8,8 @@ from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.conformance.cases.host_stream import UNKNOWN_FIELD
+from turnwire_server.conformance.exchange import Exchange
 from turnwire_server.conformance.harness import DONE, Cases, Harness
-from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 BIG_INTEGER = 2**53 + 1

@@ -7,8 +7,8 @@ import grpc
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.conformance.adapter import Request
+from turnwire_server.conformance.exchange import Exchange
 from turnwire_server.conformance.harness import DONE, Cases, Harness
-from turnwire_server.conformance.proxy import Exchange
 from turnwire_server.conformance.verdicts import expect, require, wait_for
 
 REFUND = Call("refund", {"order": 7})

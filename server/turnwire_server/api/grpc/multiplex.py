@@ -1,0 +1,210 @@
+"""The Multiplex stream: many RPCs of one client on one gRPC stream, each through the handler that it always has."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+import grpc
+from google.protobuf.message import Message
+
+from turnwire import v1 as pb
+from turnwire_server.api.api import Api, Rpc
+from turnwire_server.api.auth.authenticator import Authenticator
+from turnwire_server.api.grpc.requests import caller_of, parse
+from turnwire_server.api.refusals import FAULTS, as_refused, refusal_of, resend_after
+from turnwire_server.api.stream import Context, Stream
+from turnwire_server.policy.allowances import LARGE_BYTES
+from turnwire_server.telemetry import Telemetry
+from turnwire_server.util.errors import Refused, invalid, over_limit, shutting_down
+
+METHOD = pb.MultiplexRequest.DESCRIPTOR.file.services_by_name["MultiplexService"].methods[0]
+WINDOW_BYTES = 256 << 10
+"""Of one RPC's responses that its caller has not taken. So one that is not read, or replays, holds up no other."""
+FRAME_BYTES = 64 << 10
+"""Responses share a frame up to this size, and a larger one goes alone."""
+MAX_REQUEST_FRAME_BYTES = 2 << 20
+MAX_PARTS = 1000
+MAX_OPEN_RPCS = 50_000
+
+
+class Multiplexer:
+    """Serves the Multiplex streams of one listener."""
+
+    def __init__(self, api: Api, authenticator: Authenticator, telemetry: Telemetry) -> None:
+        self.api = api
+        self.authenticator = authenticator
+        self.telemetry = telemetry
+        self.rpcs = {rpc.path: rpc for rpc in api.rpcs if rpc.request_type is not pb.HostRequest}
+        self.is_draining = False
+        self._streams: set[_SharedStream] = set()
+
+    async def serve(self, context: Context) -> None:
+        caller = await caller_of(context, self.authenticator)
+        shared = _SharedStream(self, context)
+        with self.api.open_request(caller, is_run_stream=True):
+            async with (
+                self.authenticator.until_revoked(caller),
+                Stream(context.write, context, None, METHOD, self.api.heartbeat_seconds) as stream,
+            ):
+                self._streams.add(shared)
+                try:
+                    await shared.serve(stream)
+                finally:
+                    self._streams.remove(shared)
+
+    def drain(self) -> None:
+        """As gRPC does with a connection: no RPC begins, and each stream ends with its last."""
+        self.is_draining = True
+        for shared in self._streams:
+            shared.outbox.changed.set()
+
+
+class _Outbox:
+    """The frames that wait for the stream. Responses that come in one turn of the loop share one."""
+
+    def __init__(self) -> None:
+        self.frames: deque[pb.MultiplexResponse] = deque()
+        self.changed = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._last_size = 0
+
+    async def room(self) -> None:
+        while len(self.frames) > 1:
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    def add(self, rpc_id: int, response: bytes | None = None) -> pb.ResponsePart:
+        size = len(response or b"") + 16
+        self._last_size += size
+        if not self.frames or self._last_size > FRAME_BYTES:
+            self.frames.append(pb.MultiplexResponse())
+            self._last_size = size
+            self.changed.set()
+        return self.frames[-1].parts.add(id=rpc_id, response=response)
+
+    def take(self) -> pb.MultiplexResponse:
+        self._has_room.set()
+        return self.frames.popleft()
+
+
+@dataclass(slots=True)
+class _OpenRpc:
+    """An RPC that has begun, and how far its caller is behind."""
+
+    id: int
+    untaken_bytes: int = 0
+    taken: asyncio.Event | None = None
+
+
+class _SharedStream:
+    """One call of Multiplex. One task reads it, one writes it, and each RPC has its own."""
+
+    def __init__(self, server: Multiplexer, context: Context) -> None:
+        self.outbox = _Outbox()
+        self._server = server
+        self._context = context
+        self._open: dict[int, tuple[_OpenRpc, asyncio.Task[None]]] = {}
+
+    async def serve(self, stream: Stream) -> NoReturn:
+        outbox = self.outbox
+        await stream.write(pb.MultiplexResponse())
+        reader = asyncio.create_task(self._read(stream))
+        reader.add_done_callback(lambda _: outbox.changed.set())
+        try:
+            while not reader.done():
+                if outbox.frames:
+                    await stream.write(outbox.take())
+                elif self._server.is_draining and not self._open:
+                    raise shutting_down()
+                else:
+                    outbox.changed.clear()
+                    await outbox.changed.wait()
+            reader.result()
+            raise Refused(grpc.StatusCode.CANCELLED, "HALF_CLOSED", "keep your half of a Multiplex stream open")
+        finally:
+            reader.cancel()
+            for _, task in self._open.values():
+                task.cancel()
+
+    async def _read(self, stream: Stream) -> None:
+        async for data in stream.requests():
+            if len(data) > MAX_REQUEST_FRAME_BYTES:
+                raise over_limit("a Multiplex frame holds up to 2 MiB; give a larger request an RPC of its own")
+            if len(parts := (await parse(pb.MultiplexRequest, data)).parts) > MAX_PARTS:
+                raise over_limit(f"a Multiplex frame holds up to {MAX_PARTS} parts")
+            for part in parts:
+                self._act_on(part)
+            parts = part = data = None  # type: ignore[assignment]  # The next frame may never come.
+            await self.outbox.room()
+
+    def _act_on(self, part: pb.RequestPart) -> None:
+        if part.HasField("begin"):
+            if part.id in self._open:
+                raise invalid("parts.id", f"RPC {part.id} has already begun")
+            call, begin = _OpenRpc(part.id), part.begin
+            task = asyncio.create_task(self._answer(call, begin.method, dict(begin.metadata), [begin.request]))
+            task.add_done_callback(partial(self._forget, call.id))
+            self._open[call.id] = call, task
+        elif part.id in self._open:
+            call, task = self._open[part.id]
+            call.untaken_bytes = max(call.untaken_bytes - part.taken_bytes, 0)
+            if part.cancel:
+                task.cancel()
+            elif call.taken:
+                call.taken.set()
+
+    def _forget(self, rpc_id: int, _: object) -> None:
+        del self._open[rpc_id]
+        self.outbox.changed.set()
+
+    async def _answer(self, call: _OpenRpc, method: str, metadata: Mapping[str, str], request: list[bytes]) -> None:
+        """`request` is in a list so that it can be let go of: the RPC may last for days."""
+        try:
+            rpc = self._accepted(method)
+            with self._server.telemetry.rpc(method, metadata):
+                response = await self._make(call, rpc, metadata.get("authorization"), request)
+            self.outbox.add(call.id, response).ended = True
+        except FAULTS as fault:
+            error = as_refused(fault)
+            end = pb.ResponsePart(ended=True, error=refusal_of(error), retry_after_seconds=resend_after(error))
+            self.outbox.add(call.id).MergeFrom(end)
+
+    def _accepted(self, method: str) -> Rpc:
+        if self._server.is_draining:
+            raise shutting_down()
+        if len(self._open) > MAX_OPEN_RPCS:
+            raise over_limit(f"a Multiplex stream carries up to {MAX_OPEN_RPCS} RPCs at once")
+        if (rpc := self._server.rpcs.get(method)) is None:
+            raise Refused(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_RPC", f"Multiplex carries no RPC {method[:200]!r}")
+        return rpc
+
+    async def _make(self, call: _OpenRpc, rpc: Rpc, authorization: str | None, request: list[bytes]) -> bytes | None:
+        """Returns a unary RPC's response."""
+        api = self._server.api
+        caller = await caller_of(self._context, self._server.authenticator, authorization)
+        api.authorize(caller, rpc)
+        with api.open_request(caller):
+            async with AsyncExitStack() as held:
+                if len(request[0]) > LARGE_BYTES:
+                    await api.intake.wait_for_room(caller, len(request[0]), held)
+                if rpc.descriptor.server_streaming:
+                    write = partial(self._write, call)
+                    await api.stream(caller, await parse(rpc.request_type, request.pop()), write, held=held)
+                    return None
+                response: Message = await api.call(caller, await parse(rpc.request_type, request.pop()), held)
+            await self.outbox.room()
+            return response.SerializeToString()
+
+    async def _write(self, call: _OpenRpc, response: Message) -> None:
+        while call.untaken_bytes >= WINDOW_BYTES:
+            call.taken = asyncio.Event()
+            await call.taken.wait()
+        if len(self.outbox.frames) > 1:
+            await self.outbox.room()
+        data = response.SerializeToString()
+        call.untaken_bytes += len(data)
+        self.outbox.add(call.id, data)
