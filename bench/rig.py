@@ -106,16 +106,24 @@ class Conversations:
 
 
 async def converse(
-    client: Client, runs: int, concurrency: int, options: Sequence[dict[str, Any]] = ()
+    client: Client | Sequence[Client],
+    runs: int,
+    concurrency: int,
+    options: Sequence[dict[str, Any]] = (),
+    spread_seconds: float = 0,
 ) -> Conversations:
     """The standard conversation, many times. `options` may give each run some of its own."""
     slots = asyncio.Semaphore(concurrency)
     done = Conversations()
 
-    async def one(own: dict[str, Any]) -> None:
+    clients = [client] if isinstance(client, Client) else client
+
+    async def one(number: int, own: dict[str, Any]) -> None:
+        await asyncio.sleep(spread_seconds * number / runs)
+        caller = clients[number % len(clients)]
         async with slots:
             began = time.perf_counter()
-            async for event in await client.run("go", model="bench:bench", **{"tools": [lookup]} | own):
+            async for event in await caller.run("go", model="bench:bench", **{"tools": [lookup]} | own):
                 kind = event.WhichOneof("kind")
                 if kind == "text_delta":
                     done.heard.append((time.time(), event.text_delta.text))
@@ -130,5 +138,5 @@ async def converse(
                     done.steps += receipt.tools.ok + 1
             done.run_seconds.append(time.perf_counter() - began)
 
-    await asyncio.gather(*(one(each) for each in options or [{}] * runs))
+    await asyncio.gather(*(one(*each) for each in enumerate(options or [{}] * runs)))
     return done

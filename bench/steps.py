@@ -1,4 +1,6 @@
-"""The same measurement as peers.py, for Turnwire: python -m bench.steps BASE_URL RUNS CONCURRENCY [API]
+"""The same measurement as peers.py, for Turnwire.
+
+    python -m bench.steps BASE_URL RUNS CONCURRENCY [API [SPREAD_SECONDS [CLIENTS]]]
 
 It uses only what the released commit has, so it measures whichever Turnwire this Python has installed.
 """
@@ -6,6 +8,7 @@ It uses only what the released commit has, so it measures whichever Turnwire thi
 import json
 import sys
 import time
+from contextlib import AsyncExitStack
 from statistics import fmean, quantiles
 
 import uvloop
@@ -24,13 +27,14 @@ def text_delays_ms(heard: list[tuple[float, str]]) -> list[float]:
     return [(at * 1000 - int(stamp)) % STAMP_RANGE for at, stamp in stamps if stamp != WORD]
 
 
-async def measure(server: rig.Turnwire, runs: int, concurrency: int) -> None:
-    async with Client(server.address) as client:
-        await rig.converse(client, 1, 1)
+async def measure(server: rig.Turnwire, runs: int, concurrency: int, spread_seconds: float, clients: int) -> None:
+    async with AsyncExitStack() as cleanup:
+        callers = [await cleanup.enter_async_context(Client(server.address)) for _ in range(clients)]
+        await rig.converse(callers, clients, clients)
         server_cpu = server.cpu_seconds()
         sdk_cpu = time.process_time()
         wall = time.perf_counter()
-        done = await rig.converse(client, runs, concurrency)
+        done = await rig.converse(callers, runs, concurrency, spread_seconds=spread_seconds)
         server_cpu = server.cpu_seconds() - server_cpu
         sdk_cpu = time.process_time() - sdk_cpu
         figures = {
@@ -48,7 +52,10 @@ async def measure(server: rig.Turnwire, runs: int, concurrency: int) -> None:
         print(json.dumps(figures))
 
 
+def main(url: str, runs: str, concurrency: str, api: str = "chat", spread: str = "0", clients: str = "1") -> None:
+    with rig.folder() as home, rig.turnwire(home, api=API_SETTINGS[api], bench=url) as server:
+        uvloop.run(measure(server, int(runs), int(concurrency), float(spread), int(clients)))
+
+
 if __name__ == "__main__":
-    api = API_SETTINGS[sys.argv[4] if len(sys.argv) > 4 else "chat"]
-    with rig.folder() as home, rig.turnwire(home, api=api, bench=sys.argv[1]) as running:
-        uvloop.run(measure(running, int(sys.argv[2]), int(sys.argv[3])))
+    main(*sys.argv[1:])

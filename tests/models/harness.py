@@ -32,8 +32,8 @@ class Heard:
     def used(self):
         return self.report.usage
 
-    def caught_up(self):
-        return 0
+    def before_ticks(self, read):
+        return False
 
 
 class SetClock(Clock):

@@ -75,13 +75,25 @@ async def test_calls_share_a_connection_even_after_an_error():
         assert len(server.connections) == 1
 
 
-class Pausing(Heard):
-    def caught_up(self):
-        return 0.02
+class Ticking(Heard):
+    """Its ticks are so far apart that the connection ends between two of them."""
+
+    timer = None
+
+    def before_ticks(self, read):
+        if self.timer:
+            self.timer.cancel()
+        if read:
+            self.timer = asyncio.get_running_loop().call_later(0.2, self._tick, read)
+        return True
+
+    def _tick(self, read):
+        self.before_ticks(read)
+        read()
 
 
 @pytest.mark.parametrize("ending", [END, b""], ids=["kept alive", "cut after the last event"])
-async def test_a_connection_that_is_left_unread_for_moments_loses_nothing(ending):
+async def test_a_body_that_is_left_unread_until_a_tick_loses_nothing(ending):
     async def word_by_word(writer):
         writer.write(HEAD)
         for number in range(20):
@@ -90,9 +102,9 @@ async def test_a_connection_that_is_left_unread_for_moments_loses_nothing(ending
         writer.write(answer("end").removeprefix(HEAD).removesuffix(END) + ending)
 
     async with serving(word_by_word, answer("again")) as server:
-        reply = await server.ask(Pausing())
+        reply = await server.ask(Ticking())
         assert reply.content[0].text == " ".join([*map(str, range(20)), "end"])
-        assert (await server.ask(Pausing())).content[0].text == "again"
+        assert (await server.ask(Ticking())).content[0].text == "again"
 
 
 async def test_a_dead_kept_alive_connection_is_reopened():

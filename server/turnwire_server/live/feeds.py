@@ -17,6 +17,7 @@ from turnwire_server.store.note_pb2 import Note, Previews, Reading
 from turnwire_server.util import long_work
 from turnwire_server.util.errors import shutting_down
 from turnwire_server.util.fairness import Customer, Pool
+from turnwire_server.util.ticker import Ticker
 
 BUFFER_BYTES = 256 << 10
 FRAME_BYTES = 64 << 10
@@ -165,6 +166,7 @@ class Feeds:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.closed = False
+        self.ticker = Ticker()
         self.rereading = Pool(MAX_REREADS)
         self.by_session: dict[str, set[Feed]] = {}
         self.drafts: dict[str, Callable[[], EventBatch]] = {}

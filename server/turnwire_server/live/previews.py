@@ -1,6 +1,7 @@
 """A reply as it streams: the first delta goes out at once, and later ones are merged."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -11,9 +12,8 @@ from turnwire_server.session.bound_tools import wrapper_name
 from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.ids import new_id
 
-MANY_REPLIES = 20
-"""With this many streaming at once, CPU counts for more than hearing of a reply's end a tick sooner."""
-LONGEST_READ_PAUSE_MS = 100
+LONGEST_UNREAD_MS = 100
+"""With longer ticks, a provider's deltas are read as they come, since its errors and its silence must be noticed."""
 
 
 @dataclass(slots=True)
@@ -43,9 +43,9 @@ class Previews:
         self._wrapper_name = wrapper_name(attempt.plan, attempt.run.tools)
         self._loop = asyncio.get_running_loop()
         self._blocks: dict[tuple[str, int], _Block] = {}
-        self._timer: asyncio.Handle | None = None
         self._text_began = False
-        self._reads_on_ticks = False
+        self._awaits_tick = False
+        self._read: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
         if self._feeds is not None:
@@ -65,23 +65,20 @@ class Previews:
             stream = self._blocks[kind, block] = _Block(call_id=new_id("call") if kind == "arguments" else "")
             if len(self._blocks) == 1 or (kind == "text" and not self._text_began):
                 self._text_began = kind == "text"
-                self._cancel_timer()
-                self._timer = self._loop.call_soon(self._flush)
+                self._loop.call_soon(self._flush)
         stream.unsent.append(text)
         if tool_name:
             stream.tool_name, stream.is_withheld = tool_name, tool_name == self._wrapper_name
-        if self._timer is None and not self._reads_on_ticks:
-            self._timer = self._loop.call_later(self._until_next_tick(), self._flush)
+        if not self._awaits_tick:
+            self._await_tick()
 
-    def caught_up(self) -> float:
-        """On a busy server the provider is read once a tick, so that tokens wait in its socket and wake nobody."""
-        is_busy = self._feeds is not None and len(self._feeds.drafts) >= MANY_REPLIES
-        if is_busy and self._blocks and 0 < self._tick_ms <= LONGEST_READ_PAUSE_MS:
-            self._reads_on_ticks = True
-        if not self._reads_on_ticks:
-            return 0
-        self._flush()
-        return self._until_next_tick()
+    def before_ticks(self, read: Callable[[], None] | None) -> bool:
+        if self._feeds is None or not self._blocks or not 0 < self._tick_ms <= LONGEST_UNREAD_MS:
+            return False
+        self._read = read
+        if read is not None and not self._awaits_tick:
+            self._await_tick()
+        return True
 
     def text(self) -> str:
         return "".join("".join(block.sent) for (kind, _), block in self._blocks.items() if kind == "text")
@@ -103,18 +100,20 @@ class Previews:
             event = pb.Event(run_id=self._run_id, preview_discarded=pb.PreviewDiscarded(model_call=self._model_call))
             self._feeds.publish(self._session_id, EventBatch(self._after, [event], event.ByteSize()))
 
-    def _until_next_tick(self) -> float:
-        """All runs share the same ticks, so that their frames go out in one batch."""
-        tick = self._tick_ms
-        return tick and (tick - round(self._loop.time() * 1000) % tick) / 1000
+    def _await_tick(self) -> None:
+        assert self._feeds is not None
+        self._awaits_tick = True
+        self._feeds.ticker.call_at_next(self._tick_ms, self._on_tick)
 
-    def _cancel_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
+    def _on_tick(self) -> None:
+        if self._read is not None:
+            self._read()
+        self._awaits_tick = False
+        self._flush()
+        if self._read is not None:
+            self._await_tick()
 
     def _flush(self, wake: bool = True) -> None:
-        self._cancel_timer()
         events = []
         size = 0
         for key, block in self._blocks.items():

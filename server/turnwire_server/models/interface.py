@@ -1,6 +1,6 @@
 """What the loop gives a model and gets back, whatever the provider."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -84,8 +84,11 @@ class Listener(Protocol):
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         """More of a block. `tool_name` comes with a call's arguments."""
 
-    def caught_up(self) -> float:
-        """All that has come so far has been heard. Returns the seconds for which more need not be read."""
+    def before_ticks(self, read: Callable[[], None] | None) -> bool:
+        """Asks it to call `read` at each tick at which it passes deltas on, or with None to stop.
+
+        False if it wants each delta at once.
+        """
 
 
 class ModelError(Exception):

@@ -165,5 +165,5 @@ class _NullListener:
     def delta(self, kind: str, block: int, text: str, tool_name: str = "") -> None:
         pass
 
-    def caught_up(self) -> float:
-        return 0
+    def before_ticks(self, read: object) -> bool:
+        return False

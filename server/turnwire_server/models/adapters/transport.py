@@ -21,6 +21,8 @@ Headers = CIMultiDict[str]
 MAX_ERROR_BYTES = 64 << 10
 LINGER_SECONDS = 1
 """How long a body may stay open after its last event. Reading it to the end keeps the connection."""
+TRICKLE_BYTES = 32 << 10
+"""After a larger read, the next is made at once: aiohttp buffers only so much."""
 _REOPENINGS = 3
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _HEADERS = {
@@ -64,7 +66,7 @@ class Endpoint:
                         if response.status >= 300:
                             self._kept_alive += 1
                             raise await self._refusal(response)
-                        await _read(response, parser, watchdog)
+                        await _BodyReader(response.content, parser, watchdog).read()
                         self._kept_alive += 1
                 finally:
                     watchdog.stop()
@@ -120,53 +122,64 @@ class Endpoint:
         return ModelError(pb.FAILURE_CAUSE_TRANSPORT, f"the connection to {place} failed: {cause}")
 
 
-async def _read(response: aiohttp.ClientResponse, parser: StreamParser, watchdog: "_Watchdog") -> None:
-    """Gives the parser the whole body."""
-    # Otherwise aiohttp restarts its parser for each buffered event, a tenth of the cost of a step.
-    # The member is private, and only speed depends on it.
-    with suppress(AttributeError):
-        response.content._low_water_chunks = 2
-    pause = _ReadPause(response)
-    size = 0
-    try:
-        while chunk := await response.content.readany():
-            if parser.done:
-                continue
-            parser.feed(chunk)
-            if parser.done:
-                watchdog.expire_in(LINGER_SECONDS)
-                continue
-            if parser.size != size or parser.is_thinking:
-                size = parser.size
-                watchdog.heard_at = watchdog.now()
-            if seconds := parser.listener.caught_up():
-                pause.begin(seconds)
-    finally:
-        pause.end()
+class _BodyReader:
+    """Gives a parser the whole body of a response.
 
+    Tokens that would only wait for their listener's next tick are left in aiohttp's buffer until then, so that they
+    wake nobody. The end of the body is read at once.
+    """
 
-class _ReadPause:
-    """Leaves a response's connection unread for a moment, so that the tokens which come meanwhile cost one wake-up."""
+    def __init__(self, content: aiohttp.StreamReader, parser: StreamParser, watchdog: "_Watchdog") -> None:
+        self._content = content
+        self._parser = parser
+        self._watchdog = watchdog
+        self._size = 0
+        self._woken: asyncio.Future[None] | None = None
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response = response
-        self._paused: asyncio.Transport | None = None
-        self._timer: asyncio.TimerHandle | None = None
+    async def read(self) -> None:
+        content = self._content
+        # Otherwise aiohttp restarts its parser for each buffered event, a tenth of the cost of a step.
+        content._low_water_chunks = 2
+        content.on_eof(self._wake)
+        while chunk := await content.readany():
+            if self._take(chunk) and not content.is_eof() and self._parser.listener.before_ticks(self._on_tick):
+                self._woken = asyncio.get_running_loop().create_future()
+                try:
+                    await self._woken
+                finally:
+                    self._woken = None
+                    self._parser.listener.before_ticks(None)
+                self._take(self._buffered())
 
-    def begin(self, seconds: float) -> None:
-        # Once the whole body has come, the response has no connection: it may already serve another request.
-        connection = self._response.connection
-        if self._paused is None and connection is not None and connection.transport is not None:
-            self._paused = connection.transport
-            self._paused.pause_reading()
-            self._timer = asyncio.get_running_loop().call_later(seconds, self.end)
+    def _buffered(self) -> bytes:
+        """`read_nowait` would give nothing once the connection has broken, though the whole reply may have come."""
+        return self._content._read_nowait(-1)
 
-    def end(self) -> None:
-        if self._paused is not None and self._timer is not None:
-            self._timer.cancel()
-            if not self._paused.is_closing():
-                self._paused.resume_reading()
-            self._paused = None
+    def _take(self, chunk: bytes) -> bool:
+        """Returns whether what follows can wait for a tick: it is a trickle, and not the end."""
+        parser = self._parser
+        if parser.done or not chunk:
+            return False
+        parser.feed(chunk)
+        if parser.done:
+            self._watchdog.expire_in(LINGER_SECONDS)
+            return False
+        if parser.size != self._size or parser.is_thinking:
+            self._size = parser.size
+            self._watchdog.heard_at = self._watchdog.now()
+        return len(chunk) < TRICKLE_BYTES
+
+    def _on_tick(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            try:
+                if not self._take(self._buffered()):
+                    self._wake()
+            except Exception as error:
+                self._woken.set_exception(error)
+
+    def _wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
 
 
 class _Watchdog:

@@ -16,6 +16,7 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.stream_parser import is_object
 from turnwire_server.models.fitting.images import ImageLimits, fit_image
+from turnwire_server.models.fitting.call_ids import RenamedCalls
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.models.profiles import Effort, ModelProfile
 from turnwire_server.schemas.dialects import Dialect, adapted
@@ -94,7 +95,8 @@ class RequestFitter:
             return
         blocks = await self._user_blocks(turn.blocks, turn.sequence)
         self._given.append(turn)
-        self._fitted.append(turn if blocks is turn.blocks else Turn("user", blocks))
+        renamed = self._with_issued_ids(blocks)
+        self._fitted.append(turn if renamed is turn.blocks else Turn("user", renamed))
         index = len(self._fitted) - 1
         if files := [_File(index, file.ByteSize(), file.HasField("image")) for file in files_in(blocks)]:
             self._files += files
@@ -104,27 +106,28 @@ class RequestFitter:
         if turn.issuer != self._name:
             return turn
         keeps_reasoning = not _covers(self.reduction.reasoning_through, turn.sequence)
-        given = list(turn.blocks)
-        blocks = [self._with_issued_id(block, keeps_reasoning) for block in given]
-        if keeps_reasoning and blocks == given:
+        for block in turn.blocks:
+            self._note_issued_id(block, keeps_reasoning)
+        blocks = self._with_issued_ids(turn.blocks)
+        if keeps_reasoning and blocks is turn.blocks:
             return turn
         # With no issuer, nothing that the provider gave with the turn goes back.
         return Turn("assistant", blocks, turn.issuer if keeps_reasoning else "")
 
-    def _with_issued_id(self, block: pb.Block, even_if_odd: bool) -> pb.Block:
+    def _note_issued_id(self, block: pb.Block, even_if_odd: bool) -> None:
         """Some models go silent unless their calls have the ids that they gave. A repeated id cannot go back."""
-        if '"issued_id"' not in block.replay_json:
-            return block
-        issued = is_object(block.replay_json) and orjson.loads(block.replay_json).get("issued_id")
-        if not isinstance(issued, str) or issued in self._used_ids:
-            return block
-        if not (even_if_odd or _ORDINARY_ID.fullmatch(issued)):
-            return block
-        self._used_ids.add(issued)
-        self._issued_ids[block.tool_call.call_id] = issued
-        renamed = pb.Block(tool_call=block.tool_call, replay_json=block.replay_json)
-        renamed.tool_call.call_id = issued
-        return renamed
+        if '"issued_id"' not in (replay := block.replay_json):
+            return
+        issued = is_object(replay) and orjson.loads(replay).get("issued_id")
+        if isinstance(issued, str) and issued not in self._used_ids and (even_if_odd or _ORDINARY_ID.fullmatch(issued)):
+            self._used_ids.add(issued)
+            self._issued_ids[block.tool_call.call_id] = issued
+
+    def _with_issued_ids(self, blocks: Sequence[pb.Block]) -> Sequence[pb.Block]:
+        if not self._issued_ids:
+            return blocks
+        ids = [self._issued_ids.get(block.tool_call.call_id or block.tool_result.call_id) for block in blocks]
+        return RenamedCalls(blocks, ids) if any(ids) else blocks
 
     async def _user_blocks(self, blocks: Sequence[pb.Block], sequence: int) -> Sequence[pb.Block]:
         """The very same sequence, if all of it fits."""
@@ -146,8 +149,7 @@ class RequestFitter:
         result = block.tool_result
         given = list(result.content)
         content = await self._user_blocks(given, sequence)
-        call_id = self._issued_ids.get(result.call_id, result.call_id)
-        return block if content is given and call_id == result.call_id else _with_content(result, content, call_id)
+        return block if content is given else _with_content(result, content)
 
     async def _image(self, block: pb.Block, sequence: int) -> list[pb.Block]:
         if not self._profile.takes_images or _covers(self.reduction.images_through, sequence):
@@ -257,14 +259,14 @@ def _map_files(blocks: Sequence[pb.Block], change: Callable[[pb.Block], pb.Block
     for block in blocks:
         if block.HasField("tool_result"):
             result = block.tool_result
-            changed.append(_with_content(result, _map_files(result.content, change), result.call_id))
+            changed.append(_with_content(result, _map_files(result.content, change)))
         else:
             changed.append(change(block) if block.WhichOneof("kind") in ("image", "document") else block)
     return changed
 
 
-def _with_content(result: pb.ToolResult, content: Sequence[pb.Block], call_id: str) -> pb.Block:
-    changed = pb.ToolResult(call_id=call_id, tool_name=result.tool_name, status=result.status, content=content)
+def _with_content(result: pb.ToolResult, content: Sequence[pb.Block]) -> pb.Block:
+    changed = pb.ToolResult(call_id=result.call_id, tool_name=result.tool_name, status=result.status, content=content)
     changed.repeat_of_call_id = result.repeat_of_call_id
     return pb.Block(tool_result=changed)
 

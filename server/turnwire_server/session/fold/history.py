@@ -1,7 +1,5 @@
 """Folds the events that change what the model is shown. Supplied history and forks log them outside any run."""
 
-from copy import copy
-
 from turnwire import v1 as pb
 from turnwire_server.session import asides, compacted, excerpts, numbering
 from turnwire_server.session.calls import Call
@@ -16,8 +14,10 @@ from turnwire_server.session.state import Briefing, Run, SessionState, remember
 
 def message_added(state: SessionState, record: Record) -> None:
     message = asides.as_note(excerpts.shown_message(record))
-    if message.role == pb.ROLE_NOTE and record.HasField("passages"):
-        message = copy(message)  # Or else it would keep the results that it relays in memory.
+    if message.role in (pb.ROLE_ASSISTANT, pb.ROLE_NOTE):
+        # Any part of a record keeps all of its append in memory, such as the results that a note relays.
+        message, logged = pb.Message(), message
+        message.CopyFrom(logged)
     run = state.run
     if record.HasField("excerpt"):
         results.was_shortened(state, run, message.late_result.call_id)
