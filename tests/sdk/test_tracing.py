@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from turnwire import v1 as pb
-from turnwire.v1 import agent_service_pb2_grpc, tool_service_pb2_grpc
+from turnwire.v1 import agent_service_pb2_grpc, multiplex_service_pb2_grpc, tool_service_pb2_grpc
 
 
 class Relay(agent_service_pb2_grpc.AgentServiceServicer, tool_service_pb2_grpc.ToolServiceServicer):
@@ -28,13 +28,17 @@ class Relay(agent_service_pb2_grpc.AgentServiceServicer, tool_service_pb2_grpc.T
                 await context.write(pb.HostResponse(acked_tokens=[request.results[0].token]))
                 self.answered.set()
 
-    async def Run(self, requests, context):
-        call = pb.Call(token="t", tool_name="look", toolset=(await context.read()).start.agent.toolsets[0])
-        call.trace_context["traceparent"] = dict(context.invocation_metadata())["traceparent"]
+    async def Multiplex(self, requests, context):
+        assert "traceparent" not in dict(context.invocation_metadata())
+        await context.write(pb.MultiplexResponse())
+        [part] = (await context.read()).parts
+        toolset = pb.RunRequest.FromString(part.begin.request).start.agent.toolsets[0]
+        call = pb.Call(token="t", tool_name="look", toolset=toolset, trace_context=part.begin.metadata)
         await self.host.write(pb.HostResponse(calls=[call]))
         await self.answered.wait()
         events = [pb.Event(sequence=1, run_started={}), pb.Event(sequence=2, run_ended={})]
-        await context.write(pb.RunResponse(acks=[{}], events=events))
+        response = pb.RunResponse(acks=[{}], events=events).SerializeToString()
+        await context.write(pb.MultiplexResponse(parts=[{"id": part.id, "response": response, "ended": True}]))
 
     async def GetRun(self, request, context):
         return pb.GetRunResponse(run={"name": dict(context.invocation_metadata())["traceparent"]})
@@ -51,6 +55,7 @@ def spans(monkeypatch):
 async def test_one_trace_runs_from_the_caller_into_a_thread_tool(spans, connect):
     server, relay, tracer = grpc.aio.server(), Relay(), trace.get_tracer("test")
     agent_service_pb2_grpc.add_AgentServiceServicer_to_server(relay, server)
+    multiplex_service_pb2_grpc.add_MultiplexServiceServicer_to_server(relay, server)
     tool_service_pb2_grpc.add_ToolServiceServicer_to_server(relay, server)
     client = connect(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     await server.start()

@@ -62,6 +62,7 @@ class Api:
         self._admission = admission
         self._file_readers = file_readers
         self.open_request = admission.allowances.open_request
+        self.open_two_way_stream = admission.allowances.open_two_way_stream
         self.intake = intake
         self.rpcs: list[Rpc] = []
         for servicer in servicers:

@@ -25,6 +25,8 @@ FRAME_BYTES = 64 << 10
 MAX_REREADS = 4
 """At once. Readers that are catching up must leave the database's connections to runs."""
 REPEAT_SECONDS = 3
+LONGEST_SHARED_TICK_MS = 100
+"""A longer tick holds back only deltas. A provider's errors and a run's other events must not wait for it."""
 
 
 class EventBatch(NamedTuple):
@@ -48,6 +50,7 @@ class Feed:
         self._buffered = 0
         self._missed_previews = False
         self._woken = False
+        self._awaits_tick = False
         self._waiter: asyncio.Future[None] | None = None
         """Cheaper than an `asyncio.Event`, and it is awaited for every frame."""
         self._lacks_draft = False
@@ -66,7 +69,7 @@ class Feed:
         if not feeds:
             del self._feeds.by_session[self.key.session_id]
 
-    def offer(self, batch: EventBatch, wake: bool = True) -> None:
+    def offer(self, batch: EventBatch, tick_ms: int = 0) -> None:
         """Buffers a batch. If the buffer is full, it is emptied, and the reader will catch up from the log."""
         if self._batches and self._buffered + batch.size > BUFFER_BYTES:
             newest = max(map(_end, (*self._batches, batch)))
@@ -79,7 +82,15 @@ class Feed:
         else:
             self._batches[-1] = EventBatch(max(batch.after, self._batches[-1].after))
         self._buffered += batch.size
-        if wake:
+        if not tick_ms:
+            self.wake()
+        elif not self._awaits_tick:
+            self._awaits_tick = True
+            self._feeds.ticker.call_at_next(tick_ms, self._on_tick)
+
+    def _on_tick(self) -> None:
+        self._awaits_tick = False
+        if self._batches:
             self.wake()
 
     def offer_from_elsewhere(self, previews: Previews) -> None:
@@ -184,10 +195,13 @@ class Feeds:
             for feed in feeds:
                 feed.wake()
 
-    def publish(self, session_id: str, batch: EventBatch, wake: bool = True) -> None:
-        """Gives a batch to the session's readers here, and its previews to other replicas that read it."""
+    def publish(self, session_id: str, batch: EventBatch, tick_ms: int = 0) -> None:
+        """Gives a batch to the session's readers here, and its previews to other replicas that read it.
+
+        With `tick_ms`, a reader that waits is left to wait until that tick, or until something else wakes it.
+        """
         for feed in self.by_session.get(session_id, ()):
-            feed.offer(batch, wake)
+            feed.offer(batch, tick_ms)
         if self.shared is not None and batch.events and not batch.events[0].sequence:
             self.shared.share(session_id, batch)
 

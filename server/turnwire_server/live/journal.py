@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 from turnwire_server.live.activity_feed import ActivityFeed
-from turnwire_server.live.feeds import BUFFER_BYTES, EventBatch, Feeds
+from turnwire_server.live.feeds import BUFFER_BYTES, LONGEST_SHARED_TICK_MS, EventBatch, Feeds
 from turnwire_server.session.effects import Findings
 from turnwire_server.session.fold import fold, is_understood
 from turnwire_server.session.state import SessionState
@@ -99,7 +99,7 @@ class Journal:
             batch = EventBatch(self.state.sequence)
         else:
             batch = EventBatch(after, [event for _, event in tx.events], size)
-        self._journals.feeds.publish(self.key.session_id, batch)
+        self._journals.feeds.publish(self.key.session_id, batch, self._tick_for(tx) if by_worker else 0)
         if not by_worker:
             self.notify()
         for observe in self._journals.observers:
@@ -112,6 +112,13 @@ class Journal:
         if snapshots.is_due(self.state, self._snapshot_sequence):
             self._snapshot_sequence = self.state.sequence
             self._journals.tasks.spawn(snapshots.save(self._journals.database, self.key, self.state, tx.now))
+
+    def _tick_for(self, tx: Transaction) -> int:
+        """While other replies stream, a run's ordinary progress shares their next frame. 0 sends it at once."""
+        if tx.changed_runs or not self._journals.feeds.drafts or tx.state.run is None:
+            return 0
+        tick_ms = tx.state.run.plan.merge_deltas_ms
+        return tick_ms if tick_ms <= LONGEST_SHARED_TICK_MS else 0
 
     async def _fold_new_records(self) -> None:
         self._may_be_behind = True

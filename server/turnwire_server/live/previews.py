@@ -7,13 +7,10 @@ from typing import Literal, Self
 
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
-from turnwire_server.live.feeds import EventBatch, Feeds
+from turnwire_server.live.feeds import LONGEST_SHARED_TICK_MS, EventBatch, Feeds
 from turnwire_server.session.bound_tools import wrapper_name
 from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.ids import new_id
-
-LONGEST_UNREAD_MS = 100
-"""With longer ticks, a provider's deltas are read as they come, since its errors and its silence must be noticed."""
 
 
 @dataclass(slots=True)
@@ -54,7 +51,7 @@ class Previews:
 
     def __exit__(self, *_: object) -> None:
         # The reply is about to be logged, and one frame can carry both.
-        self._flush(wake=False)
+        self._flush(min(self._tick_ms, LONGEST_SHARED_TICK_MS))
         if self._feeds is not None and self._feeds.drafts.get(self._session_id) == self._so_far:
             del self._feeds.drafts[self._session_id]
 
@@ -73,7 +70,7 @@ class Previews:
             self._await_tick()
 
     def before_ticks(self, read: Callable[[], None] | None) -> bool:
-        if self._feeds is None or not self._blocks or not 0 < self._tick_ms <= LONGEST_UNREAD_MS:
+        if self._feeds is None or not self._blocks or not 0 < self._tick_ms <= LONGEST_SHARED_TICK_MS:
             return False
         self._read = read
         if read is not None and not self._awaits_tick:
@@ -113,7 +110,7 @@ class Previews:
         if self._read is not None:
             self._await_tick()
 
-    def _flush(self, wake: bool = True) -> None:
+    def _flush(self, tick_ms: int = 0) -> None:
         events = []
         size = 0
         for key, block in self._blocks.items():
@@ -127,7 +124,7 @@ class Previews:
                 block.sent.append(text)
                 block.unsent.clear()
         if events and self._feeds is not None:
-            self._feeds.publish(self._session_id, EventBatch(self._after, events, size), wake)
+            self._feeds.publish(self._session_id, EventBatch(self._after, events, size), tick_ms)
 
     def _so_far(self) -> EventBatch:
         shown = ((key, block) for key, block in self._blocks.items() if block.sent and not block.is_withheld)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from cachetools import LRUCache
 
@@ -44,22 +44,20 @@ class Allowances:
         self._starts = _Rate(60)
         self._bytes = _Rate(3600)
 
-    @contextmanager
-    def open_request(self, caller: Caller, *, is_run_stream: bool = False) -> Iterator[None]:
-        """A Run stream may be sent a large command at any time, and gRPC takes that in unasked, so there are few."""
+    def open_request(self, caller: Caller) -> AbstractContextManager[None]:
         if not caller.end_user:
-            yield
-            return
+            return nullcontext()
         policies = self._policies()
-        limits = policies.end_user_limits_for(caller.tenant)
-        with ExitStack() as counts:
-            limit = _at_most_half(limits.max_open_requests, policies.limits.max_http_requests)
-            if counts.enter_context(counted(self._open_requests, caller.customer)) >= limit:
-                raise over_limit(f"this user already has their limit of {limit} open requests and streams")
-            limit = limits.max_run_streams
-            if is_run_stream and counts.enter_context(counted(self._run_streams, caller.customer)) >= limit:
-                raise over_limit(f"this user already has their limit of {limit} Run streams; close one, or use Ask")
-            yield
+        own = policies.end_user_limits_for(caller.tenant).max_open_requests
+        limit = _at_most_half(own, policies.limits.max_http_requests)
+        return _within(self._open_requests, caller.customer, limit, "open requests and streams")
+
+    def open_two_way_stream(self, caller: Caller) -> AbstractContextManager[None]:
+        """Such a stream may be sent a large frame at any time, and gRPC takes that in unasked, so there are few."""
+        if not caller.end_user:
+            return nullcontext()
+        limit = self._policies().end_user_limits_for(caller.tenant).max_run_streams
+        return _within(self._run_streams, caller.customer, limit, "Run streams and Multiplex streams; close one")
 
     def count_start(self, caller: Caller) -> None:
         if caller.end_user:
@@ -82,6 +80,14 @@ class Allowances:
         policies = self._policies()
         own = policies.end_user_limits_for(caller.tenant).max_live_runs
         return _at_most_half(own, policies.tenant(caller.tenant).max_concurrent_runs)
+
+
+@contextmanager
+def _within(counts: Counter[Customer], customer: Customer, limit: int, what: str) -> Iterator[None]:
+    with counted(counts, customer) as already:
+        if already >= limit:
+            raise over_limit(f"this user already has their limit of {limit} {what}")
+        yield
 
 
 def _at_most_half(own: int, shared: int | None) -> int:

@@ -5,6 +5,7 @@ import json
 from contextlib import AsyncExitStack
 from functools import partial
 
+import grpc
 import psutil
 import pytest
 
@@ -234,11 +235,13 @@ async def test_a_users_large_sessions_take_turns_and_others_go_on(serve, model, 
 
 async def test_a_user_has_few_run_streams(serve, model, user):
     service, model.script = await serve(CONFIG), lambda request: ASK
-    ann = await user(service, "ann")
-    runs = [await ann.run("hi", agent="help") for _ in range(10)]
+    *anns, another = [await user(service, "ann") for _ in range(11)]
+    runs = [await ann.run("hi", agent="help") for ann in anns]
     with refused("RESOURCE_EXHAUSTED", "10 Run streams"):
-        await ann.run("hi", agent="help")
-    assert (await ann.ask("hi", agent="help")).pending_calls
+        await another.run("hi", agent="help")
+    with pytest.raises(grpc.RpcError, match="10 Run streams"):
+        await another.stubs.agent.Run().read()
+    assert (await anns[0].ask("hi", agent="help")).pending_calls
     await asyncio.gather(*(run.follow_up(bulky_png(MIB)) for run in runs))
 
 

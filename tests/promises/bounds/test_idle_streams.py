@@ -62,7 +62,7 @@ async def test_the_sdk_shows_nothing_of_heartbeats(serve, model):
 
 
 class CuttingProxy(grpc.GenericRpcHandler):
-    """Passes unary calls on, and ends each that is slow with `code` and no reason, as a proxy does."""
+    """Passes calls on, and ends each shared stream that is slow with `code` and no reason, as a proxy does."""
 
     def __init__(self, upstream, code):
         self.upstream = upstream
@@ -70,18 +70,20 @@ class CuttingProxy(grpc.GenericRpcHandler):
         self.cuts = asyncio.Queue()
 
     def service(self, details):
-        async def forward(request, context):
+        async def forward(requests, context):
+            seconds = 0.2 if details.method.endswith("Multiplex") else None
+            sent = requests if seconds else await context.read()
+            shape = self.upstream.stream_stream if seconds else self.upstream.unary_stream
             try:
-                return await self.upstream.unary_unary(details.method)(
-                    request, timeout=0.1 if details.method.endswith("Ask") else None
-                )
+                async for frame in shape(details.method)(sent, timeout=seconds):
+                    await context.write(frame)
             except grpc.aio.AioRpcError as error:
                 if error.trailing_metadata():
                     await context.abort(error.code(), error.details(), tuple(error.trailing_metadata()))
                 self.cuts.put_nowait(details.method)
                 await context.abort(self.code, "the proxy gave up")
 
-        return grpc.unary_unary_rpc_method_handler(forward)
+        return grpc.stream_stream_rpc_method_handler(forward)
 
 
 @asynccontextmanager

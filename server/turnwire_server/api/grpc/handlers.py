@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -76,7 +76,10 @@ def _answering(api: Api, rpc: Rpc, authenticator: Authenticator) -> Callable[[Co
     async def answer(context: Context) -> Any:
         caller = await caller_of(context, authenticator)
         api.authorize(caller, rpc)
-        with api.open_request(caller, is_run_stream=rpc.descriptor.client_streaming):
+        with (
+            api.open_request(caller),
+            api.open_two_way_stream(caller) if rpc.descriptor.client_streaming else nullcontext(),
+        ):
             async with AsyncExitStack() as held:
                 if rpc.descriptor.server_streaming:
                     return await api.stream(caller, await read(caller, context, held), context.write, context, held)

@@ -45,7 +45,7 @@ class Multiplexer:
     async def serve(self, context: Context) -> None:
         caller = await caller_of(context, self.authenticator)
         shared = _SharedStream(self, context)
-        with self.api.open_request(caller, is_run_stream=True):
+        with self.api.open_two_way_stream(caller):
             async with (
                 self.authenticator.until_revoked(caller),
                 Stream(context.write, context, None, METHOD, self.api.heartbeat_seconds) as stream,

@@ -15,8 +15,8 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.stream_parser import is_object
-from turnwire_server.models.fitting.images import ImageLimits, fit_image
 from turnwire_server.models.fitting.call_ids import RenamedCalls
+from turnwire_server.models.fitting.images import ImageLimits, fit_image
 from turnwire_server.models.interface import ModelRequest, ToolSpec, Turn
 from turnwire_server.models.profiles import Effort, ModelProfile
 from turnwire_server.schemas.dialects import Dialect, adapted
