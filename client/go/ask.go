@@ -112,7 +112,7 @@ func (c *Client) ask(ctx context.Context, request *pb.AskRequest) (*Result, erro
 	result.Text, result.OutputJSON, result.Messages = answer.Text, answer.OutputJson, answer.Messages
 	if answer.NextPageToken != "" {
 		filter := &pb.ListMessagesRequest{SessionId: answer.SessionId, RunId: answer.RunId, PageToken: answer.NextPageToken}
-		rest, err := collect(c.ListMessages(ctx, filter))
+		rest, err := collect(c.messages(ctx, filter))
 		if err != nil {
 			return nil, err
 		}

@@ -35,5 +35,5 @@ func ExampleClient_Host() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	log.Print(shop.Serve(ctx))
+	log.Print(shop.Wait(ctx))
 }

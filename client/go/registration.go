@@ -39,9 +39,9 @@ func (r *Registration) Start(ctx context.Context) error {
 	return cmp.Or(err, stopped)
 }
 
-// Serve blocks until the toolset is no longer served, or ctx ends. It returns nil after a stop or
+// Wait blocks until the toolset is no longer served, or ctx ends. It returns nil after a stop or
 // the client's close, and otherwise why the server refused the toolset when it was offered again.
-func (r *Registration) Serve(ctx context.Context) error {
+func (r *Registration) Wait(ctx context.Context) error {
 	if err := r.host.await(ctx, func() bool { return r.toolset.gone }); err != nil {
 		return err
 	}

@@ -148,7 +148,7 @@ func TestCommandsAndResults(t *testing.T) {
 	must(0, run.Resolve(ctx, call.CallId, "Paid later."))
 	result := must(run.Result(ctx))
 	expect(t, "the stop reason", result.StopReason, "completed")
-	stored := collect(client.ListMessages(ctx, &pb.ListMessagesRequest{SessionId: run.SessionID, PageSize: 1}), (*pb.Message).GetSequence)
+	stored := collect(client.Messages(ctx, run.SessionID), (*pb.Message).GetSequence)
 	late := must(client.Attach(ctx, run.ID, &turnwire.AttachOptions{AfterSequence: run.Cursor()}))
 	for _, result := range []*turnwire.Result{result, must(late.Result(ctx)), must(client.Wait(ctx, run.ID))} {
 		var sequences []int64

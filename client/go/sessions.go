@@ -19,8 +19,12 @@ func (c *Client) ListSessions(ctx context.Context, filter *pb.ListSessionsReques
 	return items(pages(ctx, c, c.sessions.ListSessions, filter), (*pb.ListSessionsResponse).GetSessions)
 }
 
-// ListMessages yields the messages of the filter's session, oldest first.
-func (c *Client) ListMessages(ctx context.Context, filter *pb.ListMessagesRequest) iter.Seq2[*pb.Message, error] {
+// Messages yields a session's messages, oldest first. One run's are in its [Result].
+func (c *Client) Messages(ctx context.Context, sessionID string) iter.Seq2[*pb.Message, error] {
+	return c.messages(ctx, &pb.ListMessagesRequest{SessionId: sessionID})
+}
+
+func (c *Client) messages(ctx context.Context, filter *pb.ListMessagesRequest) iter.Seq2[*pb.Message, error] {
 	return items(pages(ctx, c, c.sessions.ListMessages, filter), (*pb.ListMessagesResponse).GetMessages)
 }
 

@@ -77,7 +77,7 @@ func TestOperatingAToolset(t *testing.T) {
 	expect(t, "the backtest", []any{len(rules), rules[0].Match, len(rules[0].Failed), read > 0}, []any{1, "pay", 1, true})
 
 	expect(t, "Stop()", bank.Stop(ctx), nil)
-	expect(t, "Serve()", bank.Serve(ctx), nil)
+	expect(t, "Wait()", bank.Wait(ctx), nil)
 	expectIn(t, "Start() after Stop()", bank.Start(ctx), "was stopped")
 }
 

@@ -31,11 +31,19 @@ ONLY_IN = {
 }
 OTHER_NAMES = {
     "typescript": {"serve": "stopped"},
-    "go": {"HostedToolset": "Registration", "resolve_call": "Resolve", "stubs": "Conn", "raise_for_failure": "Err"},
+    "go": {
+        "HostedToolset": "Registration",
+        "resolve_call": "Resolve",
+        "list_messages": "Messages",
+        "stubs": "Conn",
+        "serve": "Wait",
+        "raise_for_failure": "Err",
+    },
     "java": {
         "Client": "TurnwireClient",
         "HostedToolset": "Registration",
         "resolve_call": "resolve",
+        "list_messages": "messages",
         "stubs": "channel",
         "wait": "await",
         "serve": "await",

@@ -177,7 +177,7 @@ func serve(ctx context.Context, r request) (line, error) {
 		return line{}, err
 	case "serve":
 		registration, _ := hosted.Load(r.Toolset)
-		return line{}, registration.(*turnwire.Registration).Serve(ctx)
+		return line{}, registration.(*turnwire.Registration).Wait(ctx)
 	case "wait":
 		result, err := client.Wait(ctx, r.RunID)
 		if err != nil {
@@ -226,7 +226,7 @@ func serve(ctx context.Context, r request) (line, error) {
 		return line{"text": string(data)}, err
 	case "messages":
 		sequences := []int64{}
-		for message, err := range client.ListMessages(ctx, &pb.ListMessagesRequest{SessionId: r.SessionID}) {
+		for message, err := range client.Messages(ctx, r.SessionID) {
 			if err != nil {
 				return nil, err
 			}

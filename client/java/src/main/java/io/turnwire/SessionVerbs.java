@@ -25,6 +25,7 @@ import io.turnwire.v1.SearchSessionsResponse;
 import io.turnwire.v1.Session;
 import io.turnwire.v1.SetCredentialRequest;
 import java.nio.charset.StandardCharsets;
+import java.util.List;
 import java.util.function.Consumer;
 
 /** The client's methods for conversations, and for what is kept about each user. */
@@ -58,13 +59,13 @@ abstract class SessionVerbs extends RunVerbs {
   }
 
   /** Returns a session's messages, oldest first. */
-  public Pages<Message> listMessages(String sessionId) {
-    return listMessages(sessionId, "");
+  public List<Message> messages(String sessionId) throws InterruptedException {
+    return messages(sessionId, "");
   }
 
   /** Returns one run's messages, oldest first. */
-  public Pages<Message> listMessages(String sessionId, String runId) {
-    return messagesFrom("", sessionId, runId);
+  public List<Message> messages(String sessionId, String runId) throws InterruptedException {
+    return messagesFrom("", sessionId, runId).toList();
   }
 
   Pages<Message> messagesFrom(String firstToken, String sessionId, String runId) {

@@ -68,7 +68,7 @@ class VerbsTest {
                   .build());
       String sessionId = result.sessionId();
       assertEquals(Optional.of(new Payment(9007199254740993L)), result.output(Payment.class));
-      assertEquals(result.messages(), client.listMessages(sessionId, result.runId()).toList());
+      assertEquals(result.messages(), client.messages(sessionId, result.runId()));
       assertEquals(result.runId(), live.iterator().next().getRunId());
       var since = ActivityFilter.builder().cursor(before).stopAtEnd();
       assertTrue(client.activity(since.types(List.of("run_ended")).build()).iterator().hasNext());
@@ -131,7 +131,7 @@ class VerbsTest {
         run.pause();
         run.approve(approval.getApprovalId(), "Less.", new Payment(7), "Cy");
         assertEquals("paused", run.result().stopReason());
-        List<Message> messages = client.listMessages(run.sessionId()).toList();
+        List<Message> messages = client.messages(run.sessionId());
         assertEquals(101, messages.stream().filter(each -> each.getLabel().equals("note")).count());
         assertEquals(messages, run.result().messages());
         assertEquals(messages, client.await(waiting).messages());

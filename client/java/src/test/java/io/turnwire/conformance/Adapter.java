@@ -157,9 +157,7 @@ public final class Adapter {
       case "messages" -> {
         return Map.of(
             "sequences",
-            client.listMessages(field.apply("session_id")).stream()
-                .map(Message::getSequence)
-                .toList());
+            client.messages(field.apply("session_id")).stream().map(Message::getSequence).toList());
       }
       case "effects" -> {
         var key = List.of(JSON.convertValue(request.get("key"), String[].class));
