@@ -13,9 +13,9 @@ from types import ModuleType
 
 import grpc
 
+from turnwire import library_logs
 from turnwire.errors import TurnwireError
 
-THREAD_NAME = "turnwire-server"
 _LOGGERS_OF_URLS = ("httpx", "httpx2")
 
 _importing = threading.Lock()
@@ -37,7 +37,8 @@ class LocalServer:
         self._stopping: Future[None] = Future()
         self._stopped: Future[None] = Future()
         try:
-            threading.Thread(target=self._run, args=(config, db, tenant), name=THREAD_NAME, daemon=True).start()
+            name = library_logs.SERVER_THREAD
+            threading.Thread(target=self._run, args=(config, db, tenant), name=name, daemon=True).start()
             self.address, self.token = self._started.result()
         except self._app.ConfigError as error:
             raise TurnwireError(str(error), grpc.StatusCode.INVALID_ARGUMENT, "INVALID_CONFIG") from None
@@ -75,10 +76,11 @@ def _import_server() -> ModuleType:
             raise
         message = "a local client needs the server; install the package `turnwire` in place of `turnwire-client`"
         raise TurnwireError(message, grpc.StatusCode.FAILED_PRECONDITION, "SERVER_NOT_INSTALLED") from None
+    library_logs.leave_the_program_alone()
     # The server quiets these, since its URLs may hold keys. The program's own requests are logged as they were.
     for logger, level in levels.items():
         logger.setLevel(level)
-        logger.addFilter(lambda record: record.threadName != THREAD_NAME or record.levelno >= logging.WARNING)
+        library_logs.quiet(logger.name, logging.WARNING)
     return app
 
 

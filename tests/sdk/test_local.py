@@ -12,10 +12,10 @@ from turnwire import SyncClient, TurnwireError
 PROGRAM = """
 import logging, multiprocessing, os, signal, threading
 from concurrent.futures import ThreadPoolExecutor
-from turnwire import SyncClient, TurnwireError
+from turnwire import SyncClient, TurnwireError, library_logs
 
 def settings():
-    loggers = [logging.getLogger(name) for name in ("", "httpx", "turnwire_server")]
+    loggers = [logging.getLogger(name) for name in ("", "httpx", "httpx2", "mcp", "client", "turnwire_server")]
     handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
     return [(each.level, list(each.handlers)) for each in loggers], handlers
 
@@ -47,6 +47,15 @@ before = settings()
 with ThreadPoolExecutor() as threads:
     assert list(threads.map(job, "abc")) == list("abc")
 assert forked(job, "de") == list("de")
+
+import turnwire_server.tools.mcp.transports  # As a server with MCP servers does.
+def log_errors():
+    for name in ("client", "mcp.client.stdio"):
+        logging.getLogger(name).error("logged by %s", threading.current_thread().name)
+log_errors()
+(as_the_server := threading.Thread(target=log_errors, name=library_logs.SERVER_THREAD)).start()
+as_the_server.join()
+
 try:
     job("interrupt")
 except KeyboardInterrupt:
@@ -60,6 +69,7 @@ print(*forked(misuse, "x")[0], sep="\\n")
 def test_it_works_in_threads_and_forks_and_leaves_the_program_its_signals_and_logging(tmp_path):
     ran = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert ran.returncode == 0 and "Traceback" not in ran.stderr, ran.stderr
+    assert [line for line in ran.stderr.splitlines() if "logged by" in line] == ["logged by MainThread"] * 2
     again, opened, inherited = ran.stdout.splitlines()
     assert again == "again: interrupt"
     assert "make clients after the fork" in opened and "before its process forked" in inherited

@@ -19,6 +19,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import JSONRPCRequest
 
+from turnwire import library_logs
 from turnwire_server.schemas import digits
 from turnwire_server.tools.mcp import parser
 from turnwire_server.tools.mcp.pause import RateLimitPause
@@ -29,9 +30,9 @@ MAX_EVENT_BYTES = 48 << 20
 
 log = logging.getLogger(__name__)
 
-# The SDK logs tracebacks for faults that we report in words, and its HTTP client logs URLs, which may hold keys.
-for noisy in ("mcp", "client", "httpx2"):
-    logging.getLogger(noisy).setLevel(logging.CRITICAL)
+# The SDK logs tracebacks for faults that we report in words. It makes the second logger only for a sign-in.
+for noisy in ("mcp", "mcp.client.oauth", "client"):
+    library_logs.quiet(noisy, logging.CRITICAL)
 
 parser.install()
 
