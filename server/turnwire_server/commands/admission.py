@@ -95,7 +95,10 @@ class Admission:
             # A command is for a run that is already in, and may be what stops it.
             async with self._backlog.slot(caller.tenant) if is_start else nullcontext():
                 journal, change = await prepare()
-                return await self.journals.update(journal, acknowledge, on_thread=has_long_history(request))
+                accepted = await self.journals.update(journal, acknowledge, on_thread=has_long_history(request))
+            if is_start:  # It may have joined a run whose process has gone, or be queued behind one.
+                embedded.take_on(self.journals, journal, accepted.run_id)
+            return accepted
         except StoreUnavailable:
             raise
         except Refused as refusal:

@@ -7,7 +7,7 @@ bound: only an embedded server that is asked for it, and has its tools, goes on 
 import logging
 from typing import Protocol
 
-from turnwire_server.live.journal import Journals
+from turnwire_server.live.journal import Journal, Journals
 from turnwire_server.session.bound_tools import HOST
 from turnwire_server.session.changes.runs import NewRun
 from turnwire_server.session.record_pb2 import Plan
@@ -73,18 +73,34 @@ def marked(journals: Journals, new: NewRun) -> NewRun:
 
 
 async def come_back_to(journals: Journals, key: RunKey) -> None:
-    """A caller has attached to a run, or repeated its start. An embedded server takes it on if it has its tools."""
+    """A caller has attached to a run, or repeated its start."""
     if not isinstance(journals, EmbeddedJournals):
         return
     try:
-        run = (await journals.open(SessionRef(key.tenant, key.session_id))).state.find_run(key.run_id)
+        journal = await journals.open(SessionRef(key.tenant, key.session_id))
     except StoreUnavailable:
         raise
     except Refused:  # Its session was deleted, and a repeat still gets its first answer.
         return
-    if run is None or (journals.own_runs.owns(key) and may_work_on(journals, key.tenant, run)):
+    take_on(journals, journal, key.run_id)
+
+
+def take_on(journals: Journals, journal: Journal, run_id: str) -> None:
+    """A caller waits for this run, and so for those ahead of it. An embedded server takes each whose tools it has."""
+    if not isinstance(journals, EmbeddedJournals):
         return
-    if run.abort is None and journals.lacks_tools_of(key.tenant, run):
-        logger.warning("run %s needs tools that this process does not host, and is left to one that does", run.id)
-    else:
-        journals.own_runs.adopt(key)
+    in_order = [run for run in (journal.state.run, *journal.state.queue) if run is not None]
+    while in_order and in_order[-1].id != run_id:
+        in_order.pop()
+    for run in in_order:
+        key = RunKey(*journal.key, run.id)
+        if journals.own_runs.owns(key) and may_work_on(journals, key.tenant, run):
+            continue
+        if run.abort is None and journals.lacks_tools_of(key.tenant, run):
+            logger.warning(
+                "run %s needs tools that this process does not host, and is left to one that does; "
+                "to go on with it here, attach with its tools",
+                run.id,
+            )
+        else:
+            journals.own_runs.adopt(key)

@@ -155,3 +155,21 @@ async def test_a_repeated_start_goes_on_alone_and_later_turns_are_left_to_the_fu
         assert (await until(events, "run_ended")).text == "done"
     async with (await serve(PATIENT)).client.watch(ack.session_id, events.cursor) as events:
         assert (await until(events, "run_ended")).text == "later"
+
+
+@pytest.mark.parametrize("on_busy", ["steer", "queue"])
+async def test_a_start_in_a_busy_session_goes_on_with_a_run_that_was_left(on_busy, model, db, tmp_path, caplog):
+    books = tmp_path / "books"
+    config = write_config(tmp_path, model, PATIENT)
+    gates = [Gate(), Gate()]
+    model.script = [Reply("Hm", hold=gate) for gate in gates]
+    async with Client.local(config=config, db=db) as first:
+        free, bound = await first.start("free"), await first.start("bound", tools=[bank(books)])
+        await asyncio.gather(*(gate.reached() for gate in gates))
+    model.script = lambda request: "done"
+    async with Client.local(config=config, db=db) as second:
+        assert (await second.ask("more", session_id=free.session_id, on_busy=on_busy)).text == "done"
+        waiting = await second.start("more", session_id=bound.session_id, on_busy=on_busy)
+        assert f"run {bound.run_id} needs tools that this process does not host" in caplog.text
+        await second.attach(bound.run_id, tools=[bank(books)])
+        assert (await (await second.attach(waiting.run_id)).result()).text == "done"
