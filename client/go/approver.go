@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	pb "turnwire.io/turnwire/gen/turnwirev1"
@@ -20,8 +21,39 @@ type Approval struct {
 	Cause string // "tier", "unknown_outcome", "rule", "hook", "repeat" or "preview_changed".
 }
 
-// Arguments decodes the call's arguments as [Call.Arguments] does, and rounds no number.
-func (a *Approval) Arguments(args any) error { return decodeArgs(a.ArgumentsJson, args) }
+// Arguments decodes the call's arguments as [Call.Arguments] does, and rounds no number. A field that
+// is absent or null is left as it was, so use a pointer for an optional one. Keys that differ only in
+// case are an error, since a struct would take the last and the tool might take another.
+func (a *Approval) Arguments(args any) error {
+	var plain any
+	if err := decodeArgs(a.ArgumentsJson, &plain); err != nil {
+		return err
+	}
+	if err := refuseCaseTwins(plain); err != nil {
+		return err
+	}
+	return decodeArgs(a.ArgumentsJson, args)
+}
+
+func refuseCaseTwins(value any) error {
+	children, _ := value.([]any)
+	object, _ := value.(map[string]any)
+	byFolded := make(map[string]string, len(object))
+	for key, child := range object {
+		folded := strings.ToUpper(strings.ToLower(key)) // Both, for letters such as the Kelvin sign and the long s.
+		if twin, found := byFolded[folded]; found {
+			return fmt.Errorf("invalid arguments: the keys %q and %q differ only in case", twin, key)
+		}
+		byFolded[folded] = key
+		children = append(children, child)
+	}
+	for _, child := range children {
+		if err := refuseCaseTwins(child); err != nil {
+			return err
+		}
+	}
+	return nil
+}
 
 // An approver puts one run's approvals to an ApprovalFunc. A nil one leaves them all to a person.
 type approver struct {

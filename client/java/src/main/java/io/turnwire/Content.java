@@ -37,6 +37,10 @@ final class Content {
           .enable(DeserializationFeature.USE_BIG_DECIMAL_FOR_FLOATS)
           .disable(SerializationFeature.WRITE_DATES_AS_TIMESTAMPS)
           .build();
+  private static final ObjectMapper UNCOERCED_JSON =
+      JSON.copy()
+          .disable(DeserializationFeature.ACCEPT_FLOAT_AS_INT)
+          .enable(DeserializationFeature.FAIL_ON_NULL_FOR_PRIMITIVES);
 
   private Content() {}
 
@@ -88,9 +92,18 @@ final class Content {
     return parse(json, type, "arguments");
   }
 
+  /** An approver's type may not be the tool's, so 500.99 must not pass for 500, nor null for 0. */
+  static <T> T argumentsToApprove(String json, Class<T> type) {
+    return parse(UNCOERCED_JSON, json, type, "arguments");
+  }
+
   static <T> T parse(String json, Class<T> type, String what) {
+    return parse(JSON, json, type, what);
+  }
+
+  private static <T> T parse(ObjectMapper mapper, String json, Class<T> type, String what) {
     try {
-      return JSON.readValue(json, type);
+      return mapper.readValue(json, type);
     } catch (JsonProcessingException e) {
       throw new IllegalArgumentException("invalid " + what + ": " + e.getOriginalMessage(), e);
     }

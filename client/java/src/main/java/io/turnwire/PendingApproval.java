@@ -21,7 +21,7 @@ public record PendingApproval(Approval details) {
 
   /** Parses the arguments that the tool would get, with every number exact. */
   public <T> T arguments(Class<T> type) {
-    return Content.arguments(details.getArgumentsJson(), type);
+    return Content.argumentsToApprove(details.getArgumentsJson(), type);
   }
 
   /**

@@ -28,6 +28,14 @@ class OnApprovalTest {
   }
 
   @Test
+  void anAmountThatItsTypeCannotHoldIsAnError() {
+    for (String json : List.of("{\"cents\": 500.99}", "{\"cents\": null}", "{}")) {
+      var approval = new PendingApproval(Approval.newBuilder().setArgumentsJson(json).build());
+      assertThrows(IllegalArgumentException.class, () -> approval.arguments(Payment.class), json);
+    }
+  }
+
+  @Test
   void itApprovesDeniesOrLeavesToAPerson() throws InterruptedException {
     try (var client = connect()) {
       ApprovalHandler exact =

@@ -1,0 +1,23 @@
+package turnwire
+
+import (
+	"strings"
+	"testing"
+
+	pb "turnwire.io/turnwire/gen/turnwirev1"
+)
+
+func TestAnApproverIsNotShownAnotherAmountThanTheTool(t *testing.T) {
+	var payment struct{ Cents int }
+	read := func(arguments string) error {
+		return (&Approval{Approval: &pb.Approval{ArgumentsJson: arguments}}).Arguments(&payment)
+	}
+	if err := read(`{"cents": 5, "fee": {"Cents": 1}}`); err != nil || payment.Cents != 5 {
+		t.Errorf("got %d and %v, want 5", payment.Cents, err)
+	}
+	for _, twins := range []string{`{"cents": 99999, "Cents": 1}`, `{"items": [{"cents": 99999, "cent\u017f": 1}]}`} {
+		if err := read(twins); err == nil || !strings.Contains(err.Error(), "differ only in case") {
+			t.Errorf("%s gave %v", twins, err)
+		}
+	}
+}
