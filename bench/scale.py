@@ -149,13 +149,52 @@ def busy(request: Request) -> Reply | str:
     return Reply(calls=[Call("calculator", {"expression": f"{next(SUMS)}+1"}) for _ in range(100)])
 
 
+async def _long_session(client: Client) -> tuple[str, int]:
+    """A session of about 100,000 events, and their number."""
+    run = await client.run("go", model="busy:m", builtin_tools=["calculator"], max_steps=330)
+    await run.result()
+    return run.session_id, (await client.get_session(run.session_id)).last_sequence
+
+
+async def sharing() -> str:
+    """A short run's time beside what else its client's one stream may carry."""
+    with (
+        ScriptedModel(busy) as model,
+        ScriptedModel(stamped) as probed,
+        rig.folder() as home,
+        rig.turnwire(home, 128_000, busy=model.base_url, probe=probed.base_url) as server,
+    ):
+        async with Client(server.address) as client:
+            session_id, events = await _long_session(client)
+            model.requests.clear()
+
+            async def short_run() -> float:
+                return (await probe(client))[2]
+
+            async def replay() -> None:
+                async for _ in client.watch(session_id, stop_at_end=True):
+                    pass
+
+            alone = [await short_run() for _ in range(201)][1:]
+            async with client.watch(session_id) as unread:
+                # A `Run` reads its frames whether or not anyone iterates it, so this one is left as a bare stream.
+                attach = pb.RunRequest(attach=pb.Attach(run_id=(await anext(unread)).run_id))
+                unread_run = await client._connection.listen(attach)
+                await unread_run.read()
+                beside_unread = [await short_run() for _ in range(200)]
+                unread_run.cancel()
+            beside_replay = await meanwhile(replay(), short_run)
+    return (
+        f"a short run alone: {spread(alone)}\n  beside an unread run and watch: {spread(beside_unread)}\n"
+        f"  beside a replay of {events:,} events: {spread(beside_replay)}"
+    )
+
+
 async def opening() -> str:
     with ScriptedModel(busy) as model, ScriptedModel(stamped) as probed, rig.folder() as home:
         with rig.turnwire(home, 128_000, busy=model.base_url) as server:
             async with Client(server.address) as client:
-                run = await client.run("go", model="busy:m", builtin_tools=["calculator"], max_steps=330)
-                await run.result()
-                events = (await client.get_session(run.session_id)).last_sequence
+                session_id, events = await _long_session(client)
         model.requests.clear()
         with (
             rig.model_server("--steps", "1") as url,
@@ -164,7 +203,7 @@ async def opening() -> str:
             async with Client(server.address) as client:
                 quiet = [(await probe(client))[2] for _ in range(50)][1:]
                 began = time.perf_counter()
-                again = client.ask("again", model="bench:bench", session_id=run.session_id)
+                again = client.ask("again", model="bench:bench", session_id=session_id)
                 during = [each[2] for each in await meanwhile(again, lambda: probe(client))]
                 took = f"a run in a session of {events:,} events, after a restart: {time.perf_counter() - began:.1f} s"
                 return f"{took}\n  other runs meanwhile: {spread(during)}\n  and before: {spread(quiet)}"
@@ -232,7 +271,18 @@ async def _with_stalled_readers(readers: int) -> str:
 
 MEASURES = {
     each.__name__: each
-    for each in (keeping_pace, concurrent, waiting, deferred, latency, history, opening, long_sessions, stalled)
+    for each in (
+        keeping_pace,
+        concurrent,
+        waiting,
+        deferred,
+        latency,
+        history,
+        opening,
+        long_sessions,
+        stalled,
+        sharing,
+    )
 }
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -16,7 +15,7 @@ from google.protobuf.message import Message
 
 from turnwire import v1 as pb
 from turnwire._tracing import Tracing
-from turnwire._wire import Metadata, Stream, TwoWayStream, Wire, path_of, response_type_of
+from turnwire._wire import Metadata, Stream, Wire, path_of, response_type_of
 from turnwire.errors import TurnwireError, client_closed
 
 CARRIED = frozenset({pb.RunRequest, pb.SendRequest, pb.AskRequest, pb.InvokeRequest, pb.WatchRequest})
@@ -24,9 +23,12 @@ MAX_REQUEST_BYTES = 1 << 20
 """A larger request has an RPC of its own, since every abort would wait for its upload."""
 FRAME_BYTES = 64 << 10
 TELL_TAKEN_BYTES = 64 << 10
-QUIET_SECONDS = 10
-"""A proxy may end a stream whose client sends nothing."""
-Spawn = Callable[[Coroutine[Any, Any, None], Context], object]
+CHECK_SECONDS = 10
+"""The server sends a frame at least this often."""
+MAX_SILENT_CHECKS = 4
+"""A proxy answers pings itself, so only silence shows that the server behind it has vanished."""
+_ABOUT_A_TOKEN = {grpc.StatusCode[name] for name in ("UNAUTHENTICATED", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED")}
+Spawn = Callable[[Coroutine[Any, Any, None], Context], asyncio.Task[None]]
 
 
 class Multiplexer:
@@ -40,13 +42,15 @@ class Multiplexer:
     def begin(self, wire: Wire, request: Message, metadata: Metadata) -> Stream:
         shared = self._newest
         if shared is None or shared.is_retired:
-            shared = self._newest = _SharedStream(wire.converse(pb.MultiplexRequest, metadata), metadata)
             # In an empty context: the stream serves every run, and must not carry the first one's variables.
-            self._spawn(shared.serve(), Context())
+            shared = self._newest = Context().run(_SharedStream, wire, metadata, self._spawn)
         data = request.SerializeToString()
         if len(data) > MAX_REQUEST_BYTES:
-            return wire.listen(request, metadata)  # The shared stream is open first, so commands have their way.
-        begin = pb.BeginRpc(method=path_of(type(request)), request=data, metadata=dict(metadata))
+            shared.large_rpcs.add(stream := wire.listen(request, metadata))
+            return stream
+        # A gateway may replace the stream's header, and cannot see these.
+        own = None if metadata == shared.metadata else dict(metadata)
+        begin = pb.BeginRpc(method=path_of(type(request)), request=data, metadata=own)
         inbox = _Inbox(metadata, self._tracing.begin_rpc(begin) if self._tracing else None)
         return _Rpc(shared, shared.begin(begin, inbox), inbox, response_type_of(type(request)).FromString)
 
@@ -77,21 +81,29 @@ class _Inbox:
 class _SharedStream:
     """One call of Multiplex, and the RPCs on it."""
 
-    def __init__(self, stream: TwoWayStream, metadata: Metadata) -> None:
+    def __init__(self, wire: Wire, metadata: Metadata, spawn: Spawn) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_retired = False
         """It takes no new RPC."""
-        self._stream = stream
-        self._metadata = metadata
+        self.metadata = metadata
+        self.large_rpcs = weakref.WeakSet[Stream]()
+        """They keep it open: they may use up a connection's streams, and their commands need a way."""
+        self._stream = wire.converse(pb.MultiplexRequest, metadata)
         self._ids = itertools.count(1)
         self._inboxes: dict[int, _Inbox] = {}
         self._unsent: list[pb.RequestPart] = []
         self._is_accepted = False
-        self._sent_at = time.monotonic()
+        self._was_used = False
+        self._silent_checks = 0
+        self._next_check = self.loop.call_later(CHECK_SECONDS, self._check)
+        self._reader = spawn(self._read(), Context())
+        # Not a `finally`, which a task that is cancelled before its first step never reaches.
+        self._reader.add_done_callback(lambda _: self._end(client_closed()))
 
     def begin(self, begin: pb.BeginRpc, inbox: _Inbox) -> int:
         rpc_id = next(self._ids)
         self._inboxes[rpc_id] = inbox
+        self._was_used = True
         self.send(pb.RequestPart(id=rpc_id, begin=begin))
         return rpc_id
 
@@ -116,27 +128,43 @@ class _SharedStream:
             size += part.ByteSize() + 100  # Which also keeps a frame under its limit of parts.
         self._stream.outbox.put_nowait(frame)
         self._unsent.clear()
-        self._sent_at = time.monotonic()
 
-    async def serve(self) -> None:
-        error = client_closed()
+    def _check(self) -> None:
+        """Ends a stream that is dead, or unused: that one would count against its user's limit, and never be freed."""
+        self._next_check = self.loop.call_later(CHECK_SECONDS, self._check)
+        self._silent_checks += 1
+        if self._silent_checks > MAX_SILENT_CHECKS:
+            self._end(_broken(f"the server sent nothing for {MAX_SILENT_CHECKS * CHECK_SECONDS:g} s"))
+        elif not (self._inboxes or self._was_used or self.large_rpcs):
+            self._end(_broken("it was unused"))
+        elif self._is_accepted:
+            self._flush()  # A proxy may end a stream whose client sends nothing.
+        self._was_used = False
+
+    async def _read(self) -> None:
         try:
             while (frame := await self._stream.read()) is not None:
                 # A write that races with a refusal hides it (grpc#36066), so none comes before the first frame.
-                if not self._is_accepted or time.monotonic() - self._sent_at > QUIET_SECONDS:
+                if not self._is_accepted:
                     self._is_accepted = True
                     self._flush()
+                self._silent_checks = 0
                 self._receive(frame)
-            error = _broken("it ended")
+            self._end(_broken("it ended"))
         except (grpc.RpcError, TurnwireError) as failure:
             error = TurnwireError.from_rpc(failure)
-        finally:
-            self.is_retired = True
-            self._stream.cancel()
-            while self._inboxes:
-                _, inbox = self._inboxes.popitem()
-                is_others = error.reason not in ("", "CLIENT_CLOSED") and inbox.metadata != self._metadata
-                inbox.end(_broken(f"its token was refused: {error}") if is_others else copy(error))
+            self._end(_too_old(error) if error.code is grpc.StatusCode.UNIMPLEMENTED else error)
+
+    def _end(self, error: TurnwireError) -> None:
+        self.is_retired = True
+        self._next_check.cancel()
+        self._reader.cancel()
+        self._stream.cancel()
+        self._unsent.clear()
+        inboxes, self._inboxes = self._inboxes, {}
+        for inbox in inboxes.values():
+            is_others = error.code in _ABOUT_A_TOKEN and inbox.metadata != self.metadata
+            inbox.end(_broken(f"its token was refused: {error}") if is_others else copy(error))
 
     def _receive(self, frame: pb.MultiplexResponse) -> None:
         for part in frame.parts[:]:
@@ -157,6 +185,11 @@ class _SharedStream:
 
 def _broken(cause: str) -> TurnwireError:
     return TurnwireError(f"the shared stream broke: {cause}", grpc.StatusCode.UNAVAILABLE)
+
+
+def _too_old(error: TurnwireError) -> TurnwireError:
+    remedy = "upgrade the server before this SDK, and let any proxy pass that service on"
+    return TurnwireError(f"the server has no turnwire.v1.MultiplexService: {remedy} ({error})", error.code)
 
 
 class _Rpc:

@@ -46,14 +46,14 @@ class SharedRpc:
 
     def __init__(self, harness, name):
         if harness.shared is None:
-            _, harness.shared = harness.channel.take_stream_stream(SHARED.methods_by_name["Multiplex"])
+            harness.headers, harness.shared = harness.channel.take_stream_stream(SHARED.methods_by_name["Multiplex"])
             harness.shared.send_initial_metadata(())
             harness.shared.send_response(pb.MultiplexResponse())
         while not (begun := [part for part in harness.shared.take_request().parts if part.HasField("begin")]):
             pass
         (part,) = begun
         assert part.begin.method == f"/turnwire.v1.AgentService/{name}"
-        self._harness, self._id, self.metadata = harness, part.id, part.begin.metadata.items()
+        self._harness, self._id, self.metadata = harness, part.id, harness.headers
         self.opening = getattr(pb, f"{name}Request").FromString(part.begin.request)
 
     def send(self, response):

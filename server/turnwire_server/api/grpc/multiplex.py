@@ -29,6 +29,10 @@ FRAME_BYTES = 64 << 10
 MAX_REQUEST_FRAME_BYTES = 2 << 20
 MAX_PARTS = 1000
 MAX_OPEN_RPCS = 50_000
+MAX_METADATA_ENTRIES = 200
+MAX_METADATA_CHARACTERS = 32 << 10
+MAX_SILENT_SECONDS = 10
+"""Whatever the config's heartbeat, so that a caller can tell a dead stream by its silence."""
 
 
 class Multiplexer:
@@ -44,11 +48,12 @@ class Multiplexer:
 
     async def serve(self, context: Context) -> None:
         caller = await caller_of(context, self.authenticator)
-        shared = _SharedStream(self, context)
+        shared = _SharedStream(self, context, bool(caller.end_user))
+        heartbeat_seconds = min(self.api.heartbeat_seconds, MAX_SILENT_SECONDS)
         with self.api.open_two_way_stream(caller):
             async with (
                 self.authenticator.until_revoked(caller),
-                Stream(context.write, context, None, METHOD, self.api.heartbeat_seconds) as stream,
+                Stream(context.write, context, None, METHOD, heartbeat_seconds) as stream,
             ):
                 self._streams.add(shared)
                 try:
@@ -77,18 +82,28 @@ class _Outbox:
             self._has_room.clear()
             await self._has_room.wait()
 
-    def add(self, rpc_id: int, response: bytes | None = None) -> pb.ResponsePart:
-        size = len(response or b"") + 16
+    def add(self, rpc_id: int, response: bytes | None) -> pb.ResponsePart:
+        return self._frame_for(len(response or b"") + 16).parts.add(id=rpc_id, response=response)
+
+    def refuse(self, rpc_id: int, error: Refused) -> None:
+        end = pb.ResponsePart(id=rpc_id, ended=True, error=refusal_of(error), retry_after_seconds=resend_after(error))
+        self._frame_for(end.ByteSize()).parts.append(end)
+
+    def _frame_for(self, size: int) -> pb.MultiplexResponse:
         self._last_size += size
         if not self.frames or self._last_size > FRAME_BYTES:
             self.frames.append(pb.MultiplexResponse())
             self._last_size = size
             self.changed.set()
-        return self.frames[-1].parts.add(id=rpc_id, response=response)
+        return self.frames[-1]
 
     def take(self) -> pb.MultiplexResponse:
         self._has_room.set()
         return self.frames.popleft()
+
+
+def _characters(metadata: Mapping[str, str]) -> int:
+    return sum(len(key) + len(value) for key, value in metadata.items())
 
 
 @dataclass(slots=True)
@@ -103,10 +118,11 @@ class _OpenRpc:
 class _SharedStream:
     """One call of Multiplex. One task reads it, one writes it, and each RPC has its own."""
 
-    def __init__(self, server: Multiplexer, context: Context) -> None:
+    def __init__(self, server: Multiplexer, context: Context, is_end_users: bool) -> None:
         self.outbox = _Outbox()
         self._server = server
         self._context = context
+        self._is_end_users = is_end_users
         self._open: dict[int, tuple[_OpenRpc, asyncio.Task[None]]] = {}
 
     async def serve(self, stream: Stream) -> NoReturn:
@@ -138,6 +154,8 @@ class _SharedStream:
                 raise over_limit(f"a Multiplex frame holds up to {MAX_PARTS} parts")
             for part in parts:
                 self._act_on(part)
+                if self._is_end_users:
+                    await asyncio.sleep(0)  # Or a frame of begins, each with a token to check, holds up other runs.
             parts = part = data = None  # type: ignore[assignment]  # The next frame may never come.
             await self.outbox.room()
 
@@ -146,7 +164,12 @@ class _SharedStream:
             if part.id in self._open:
                 raise invalid("parts.id", f"RPC {part.id} has already begun")
             call, begin = _OpenRpc(part.id), part.begin
-            task = asyncio.create_task(self._answer(call, begin.method, dict(begin.metadata), [begin.request]))
+            try:
+                rpc = self._accepted(begin)
+            except Refused as refusal:
+                self.outbox.refuse(call.id, refusal)
+                return
+            task = asyncio.create_task(self._answer(call, rpc, dict(begin.metadata), [begin.request]))
             task.add_done_callback(partial(self._forget, call.id))
             self._open[call.id] = call, task
         elif part.id in self._open:
@@ -161,23 +184,23 @@ class _SharedStream:
         del self._open[rpc_id]
         self.outbox.changed.set()
 
-    async def _answer(self, call: _OpenRpc, method: str, metadata: Mapping[str, str], request: list[bytes]) -> None:
+    async def _answer(self, call: _OpenRpc, rpc: Rpc, metadata: Mapping[str, str], request: list[bytes]) -> None:
         """`request` is in a list so that it can be let go of: the RPC may last for days."""
         try:
-            rpc = self._accepted(method)
-            with self._server.telemetry.rpc(method, metadata):
+            with self._server.telemetry.rpc(rpc.path, metadata):
                 response = await self._make(call, rpc, metadata.get("authorization"), request)
             self.outbox.add(call.id, response).ended = True
         except FAULTS as fault:
-            error = as_refused(fault)
-            end = pb.ResponsePart(ended=True, error=refusal_of(error), retry_after_seconds=resend_after(error))
-            self.outbox.add(call.id).MergeFrom(end)
+            self.outbox.refuse(call.id, as_refused(fault))
 
-    def _accepted(self, method: str) -> Rpc:
+    def _accepted(self, begin: pb.BeginRpc) -> Rpc:
+        method, metadata = begin.method, begin.metadata
         if self._server.is_draining:
             raise shutting_down()
-        if len(self._open) > MAX_OPEN_RPCS:
+        if len(self._open) >= MAX_OPEN_RPCS:
             raise over_limit(f"a Multiplex stream carries up to {MAX_OPEN_RPCS} RPCs at once")
+        if len(metadata) > MAX_METADATA_ENTRIES or _characters(metadata) > MAX_METADATA_CHARACTERS:
+            raise over_limit(f"an RPC's metadata holds up to {MAX_METADATA_ENTRIES} entries and 32 KiB")
         if (rpc := self._server.rpcs.get(method)) is None:
             raise Refused(grpc.StatusCode.UNIMPLEMENTED, "UNKNOWN_RPC", f"Multiplex carries no RPC {method[:200]!r}")
         return rpc
