@@ -30,7 +30,7 @@ ONLY_IN = {
     "HostedToolset.start": {"python", "go"},  # In the others, `host` has started it.
 }
 OTHER_NAMES = {
-    "typescript": {"serve": "stopped"},
+    "typescript": {"list_messages": "messages", "serve": "stopped"},
     "go": {
         "HostedToolset": "Registration",
         "resolve_call": "Resolve",

@@ -215,7 +215,7 @@ async function serve(request: Line): Promise<object | undefined> {
       return { text: (await client.blob(request.session_id, request.blob_id)).toString() };
     case "messages": {
       const sequences = [];
-      for await (const { sequence } of client.listMessages(request.session_id)) sequences.push(Number(sequence));
+      for await (const { sequence } of client.messages(request.session_id)) sequences.push(Number(sequence));
       return { sequences };
     }
     case "effects": {

@@ -37,7 +37,7 @@ test("ask returns for an approval, whose edited arguments then run", async () =>
   await client.approve(pendingApprovals[0]?.approvalId ?? "", { arguments: { cents: 7 } });
   const { sessionId } = await client.wait(runId);
   const results = [];
-  for await (const { content } of client.listMessages(sessionId)) {
+  for await (const { content } of client.messages(sessionId)) {
     for (const { kind } of content) if (kind.case === "toolResult") results.push(textOf(kind.value.content));
   }
   assert.deepEqual(results, ["Paid 7."]);

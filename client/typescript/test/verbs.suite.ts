@@ -33,7 +33,7 @@ test("a session is read, searched, forked, compacted, exported, deleted and eras
 
   const fork = await client.forkSession(sessionId, { throughSequence: messages[0]?.sequence, title: "Again" });
   assert.equal((await client.getSession(fork.sessionId)).title, "Again");
-  assert.equal((await all(client.listMessages(fork.sessionId))).length, 1);
+  assert.equal((await all(client.messages(fork.sessionId))).length, 1);
   await client.deleteSession(fork.sessionId);
   await assert.rejects(client.getSession(fork.sessionId), { reason: "SESSION_NOT_FOUND" });
   const compaction = await client.compactSession(sessionId, { model: "scripted:m" });
@@ -50,7 +50,7 @@ test("a result and a list go past their first page", async () => {
   const tools = [tool({ ...payment, tier: "read_only", run: ({ cents }) => cents })];
   const { sessionId, messages } = await client.ask(script(...[0, 30, 60, 90].map(step), "Done."), { tools });
   assert.equal(messages.length, 126);
-  assert.deepEqual(await all(client.listMessages(sessionId)), messages);
+  assert.deepEqual(await all(client.messages(sessionId)), messages);
 });
 
 test("a tool is invoked through its gates, and another client waits for it", async () => {

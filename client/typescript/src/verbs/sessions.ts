@@ -43,8 +43,8 @@ export class SessionVerbs extends RunVerbs {
   }
 
   /** A session's messages, or one of its runs', oldest first. */
-  listMessages(sessionId: string, options: { runId?: string; signal?: AbortSignal } = {}): AsyncGenerator<pb.Message> {
-    checkKeys(options, ["runId", "signal"], "listMessages");
+  messages(sessionId: string, options: { runId?: string; signal?: AbortSignal } = {}): AsyncGenerator<pb.Message> {
+    checkKeys(options, ["runId", "signal"], "messages");
     const request = { sessionId, runId: options.runId };
     return this.connection.list(this.stubs.session.listMessages, request, (page) => page.messages, options.signal);
   }
