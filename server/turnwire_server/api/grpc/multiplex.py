@@ -1,7 +1,7 @@
 """The Multiplex stream: many RPCs of one client on one gRPC stream, each through the handler that it always has."""
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -26,6 +26,8 @@ WINDOW_BYTES = 256 << 10
 """Of one RPC's responses that its caller has not taken. So one that is not read, or replays, holds up no other."""
 FRAME_BYTES = 64 << 10
 """Responses share a frame up to this size, and a larger one goes alone."""
+PART_BYTES = 16
+"""About what a part adds to its response."""
 MAX_REQUEST_FRAME_BYTES = 2 << 20
 MAX_PARTS = 1000
 MAX_OPEN_RPCS = 50_000
@@ -76,14 +78,38 @@ class _Outbox:
         self.changed = asyncio.Event()
         self._has_room = asyncio.Event()
         self._last_size = 0
+        self._line: OrderedDict[asyncio.Future[None], int] = OrderedDict()
+        """The responses that wait for their turn, and their sizes."""
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.frames) > 1 or bool(self._line)
+
+    async def turn(self, response: Message) -> None:
+        self._line[turn := asyncio.get_running_loop().create_future()] = response.ByteSize() + PART_BYTES
+        try:
+            await turn
+        finally:
+            self._line.pop(turn, None)
+
+    def call_next(self) -> bool:
+        """Wakes one frame's worth of the line, if there is one. Waking all for each frame would be quadratic."""
+        size = 0
+        while self._line and size < FRAME_BYTES:
+            turn, more = self._line.popitem(last=False)
+            if not turn.cancelled():
+                turn.set_result(None)
+                size += more
+        return size > 0
 
     async def room(self) -> None:
+        """For the reader, which stays out of the line so that an abort does not wait behind responses."""
         while len(self.frames) > 1:
             self._has_room.clear()
             await self._has_room.wait()
 
     def add(self, rpc_id: int, response: bytes | None) -> pb.ResponsePart:
-        return self._frame_for(len(response or b"") + 16).parts.add(id=rpc_id, response=response)
+        return self._frame_for(len(response or b"") + PART_BYTES).parts.add(id=rpc_id, response=response)
 
     def refuse(self, rpc_id: int, error: Refused) -> None:
         end = pb.ResponsePart(id=rpc_id, ended=True, error=refusal_of(error), retry_after_seconds=resend_after(error))
@@ -134,6 +160,8 @@ class _SharedStream:
             while not reader.done():
                 if outbox.frames:
                     await stream.write(outbox.take())
+                elif outbox.call_next():
+                    await asyncio.sleep(0)
                 elif self._server.is_draining and not self._open:
                     raise shutting_down()
                 else:
@@ -219,15 +247,16 @@ class _SharedStream:
                     await api.stream(caller, await parse(rpc.request_type, request.pop()), write, held=held)
                     return None
                 response: Message = await api.call(caller, await parse(rpc.request_type, request.pop()), held)
-            await self.outbox.room()
+            if self.outbox.is_full:
+                await self.outbox.turn(response)
             return response.SerializeToString()
 
     async def _write(self, call: _OpenRpc, response: Message) -> None:
         while call.untaken_bytes >= WINDOW_BYTES:
             call.taken = asyncio.Event()
             await call.taken.wait()
-        if len(self.outbox.frames) > 1:
-            await self.outbox.room()
+        if self.outbox.is_full:
+            await self.outbox.turn(response)
         data = response.SerializeToString()
         call.untaken_bytes += len(data)
         self.outbox.add(call.id, data)
