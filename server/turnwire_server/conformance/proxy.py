@@ -138,7 +138,9 @@ class Proxy(grpc.GenericRpcHandler):
 
     async def _begin_shared(self, authorization: str, begin: pb.BeginRpc) -> tuple[MethodDescriptor, Exchange]:
         method = _method_at(begin.method)
-        await self._record(exchange := Exchange(method.name, begin.metadata.pop("authorization", authorization)))
+        if "authorization" in begin.metadata:  # A protobuf map's `pop` gives "" in place of a default.
+            authorization = begin.metadata.pop("authorization")
+        await self._record(exchange := Exchange(method.name, authorization))
         return method, exchange
 
     async def _pass_requests(self, context: Any, upstream: Any, exchange: Exchange) -> None:
