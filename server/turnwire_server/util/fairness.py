@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from itertools import count
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -89,25 +90,34 @@ class FairSemaphore:
         self._free = float("inf")
         self._queue.release_all()
 
-    @asynccontextmanager
-    async def slot(self, waiter: Waiter, at_most: float | None = None, amount: int = 1) -> AsyncIterator[None]:
+    def slot(self, waiter: Waiter, at_most: float | None = None, amount: int = 1) -> AbstractAsyncContextManager[None]:
         """After `at_most` seconds the next waiter is let in, though this holder goes on."""
-        await self.acquire(waiter, amount)
-        held = True
+        return _Slot(self, waiter, at_most, amount)
 
-        def release_once() -> None:
-            nonlocal held
-            if held:
-                held = False
-                self.release(amount)
 
-        timer = None if at_most is None else asyncio.get_running_loop().call_later(at_most, release_once)
-        try:
-            yield
-        finally:
-            if timer is not None:
-                timer.cancel()
-            release_once()
+@dataclass(slots=True)
+class _Slot:
+    """A hold on a semaphore. Every write takes one, and a class costs half of what a generator would."""
+
+    semaphore: FairSemaphore
+    waiter: Waiter
+    at_most: float | None
+    amount: int
+    timer: asyncio.TimerHandle | None = None
+
+    async def __aenter__(self) -> None:
+        await self.semaphore.acquire(self.waiter, self.amount)
+        if self.at_most is not None:
+            self.timer = asyncio.get_running_loop().call_later(self.at_most, self._release)
+
+    async def __aexit__(self, *_: object) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+        self._release()
+
+    def _release(self) -> None:
+        amount, self.amount = self.amount, 0
+        self.semaphore.release(amount)
 
 
 class Customer(NamedTuple):

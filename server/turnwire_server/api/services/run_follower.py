@@ -138,7 +138,10 @@ class RunFollower(ExitStack):
 
     async def next(self) -> list[pb.Event]:
         run_id = self.ack.run_id
+        cursor = self.feed.cursor
         events = [each for each in await self.feed.next() if each.run_id == run_id and not each.HasField("run_rated")]
+        if self.feed.cursor == cursor and not self._ended_before:
+            return events  # Only previews, as in most frames.
         if events and (moved_to := events[-1].run_scheduled.session_id) not in ("", self.feed.key.session_id):
             message = f"run {run_id} has moved to session {moved_to}, with its session's key; attach to it again"
             raise Refused(StatusCode.ABORTED, "SESSION_KEY_MOVED", message)

@@ -49,10 +49,14 @@ class RunStream:
 
     async def _write(self, events: list[pb.Event]) -> None:
         if events or self._acks:
-            frame = pb.RunResponse(acks=self._acks, events=events)
-            self._acks = []
+            frame = pb.RunResponse()
+            frame.events.extend(events)
+            if acks := self._acks:
+                frame.acks.extend(acks)
+                self._acks = []
             await self._stream.write(frame)
-            self._acks_sent.set()
+            if acks:
+                self._acks_sent.set()
 
     async def _read_commands(self) -> None:
         async for frame in self._stream.requests():

@@ -66,7 +66,7 @@ class ChatParser(StreamParser):
         if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self.report_response(event)
             self._read_usage(usage)
-        if event.get("error") or (choices is None and event.get("object") == "error"):
+        if ("error" in event and event["error"]) or (choices is None and event.get("object") == "error"):
             raise classify(event)
         if not choices:
             return
@@ -76,7 +76,7 @@ class ChatParser(StreamParser):
                 self._text.pending.append(content)  # Nearly every event.
             else:
                 self._read_delta(delta)
-        if usage := choice.get("usage"):
+        if "usage" in choice and (usage := choice["usage"]):
             self._read_usage(usage)
         if reason := choice.get("finish_reason"):
             word = reason.partition(":")[0].lower()

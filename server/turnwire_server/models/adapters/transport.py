@@ -138,10 +138,9 @@ class _BodyReader:
 
     async def read(self) -> None:
         content = self._content
-        # Otherwise aiohttp restarts its parser for each buffered event, a tenth of the cost of a step.
-        content._low_water_chunks = 2
+        content._low_water_chunks = 2  # Otherwise aiohttp restarts its parser for each event that `readany` takes.
         content.on_eof(self._wake)
-        while chunk := await content.readany():
+        while chunk := self._buffered() or await content.readany():
             if self._take(chunk) and not content.is_eof() and self._parser.listener.before_ticks(self._on_tick):
                 self._woken = asyncio.get_running_loop().create_future()
                 try:
@@ -149,10 +148,16 @@ class _BodyReader:
                 finally:
                     self._woken = None
                     self._parser.listener.before_ticks(None)
-                self._take(self._buffered())
 
     def _buffered(self) -> bytes:
-        """`read_nowait` would give nothing once the connection has broken, though the whole reply may have come."""
+        """All that has come. `read_nowait` gives none of it once the connection has broken, though it may be whole."""
+        pieces = getattr(self._content, "_buffer", ())  # A response with no body has none.
+        if not pieces:
+            return b""
+        # aiohttp would take the events out one at a time, at a tenth of the cost of a step.
+        whole = b"".join(pieces)
+        pieces.clear()
+        pieces.append(whole)
         return self._content._read_nowait(-1)
 
     def _take(self, chunk: bytes) -> bool:

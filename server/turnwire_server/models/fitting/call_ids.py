@@ -7,20 +7,24 @@ from turnwire import v1 as pb
 
 
 class RenamedCalls(Sequence[pb.Block]):
-    """Each block is copied when it is read, and not kept. A turn is encoded once, and then lives as long as its run."""
+    """A turn is encoded once, and then lives as long as its run. So its copies can be dropped, and made again."""
 
-    __slots__ = ("_blocks", "_call_ids")
+    __slots__ = ("_blocks", "_call_ids", "_copies")
 
     def __init__(self, blocks: Sequence[pb.Block], call_ids: Sequence[str | None]) -> None:
         """`call_ids` has the new id of each block's call or result, or None."""
         self._blocks = blocks
         self._call_ids = call_ids
+        self._copies: list[pb.Block] | None = list(map(_renamed, blocks, call_ids))
+
+    def drop_copies(self) -> None:
+        self._copies = None
 
     def __len__(self) -> int:
         return len(self._blocks)
 
     def __iter__(self) -> Iterator[pb.Block]:
-        return map(_renamed, self._blocks, self._call_ids)
+        return iter(self._copies or map(_renamed, self._blocks, self._call_ids))
 
     def __getitem__(self, index: Any) -> Any:
         return list(self)[index]

@@ -54,6 +54,8 @@ class RequestFitter:
 
     async def fit(self, request: ModelRequest) -> ModelRequest:
         self._keep_shared_turns(request.turns)
+        while self._newly_renamed:
+            self._newly_renamed.pop().drop_copies()
         self.warnings = []
         for turn in request.turns[len(self._given) :]:
             self.warnings = []
@@ -78,6 +80,7 @@ class RequestFitter:
         self._issued_ids: dict[str, str] = {}
         """By the id in the log."""
         self._used_ids: set[str] = set()
+        self._newly_renamed: list[RenamedCalls] = []
 
     def _keep_shared_turns(self, turns: Sequence[Turn]) -> None:
         """A history grows, and its last turn may gain a message. After any other change all is fitted again."""
@@ -127,7 +130,10 @@ class RequestFitter:
         if not self._issued_ids:
             return blocks
         ids = [self._issued_ids.get(block.tool_call.call_id or block.tool_result.call_id) for block in blocks]
-        return RenamedCalls(blocks, ids) if any(ids) else blocks
+        if not any(ids):
+            return blocks
+        self._newly_renamed.append(renamed := RenamedCalls(blocks, ids))
+        return renamed
 
     async def _user_blocks(self, blocks: Sequence[pb.Block], sequence: int) -> Sequence[pb.Block]:
         """The very same sequence, if all of it fits."""
