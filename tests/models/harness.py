@@ -32,7 +32,7 @@ class Heard:
     def used(self):
         return self.report.usage
 
-    def before_ticks(self, read):
+    def read_on_ticks(self, read):
         return False
 
 

@@ -80,16 +80,16 @@ class Ticking(Heard):
 
     timer = None
 
-    def before_ticks(self, read):
+    def read_on_ticks(self, reader):
         if self.timer:
             self.timer.cancel()
-        if read:
-            self.timer = asyncio.get_running_loop().call_later(0.2, self._tick, read)
+        if reader:
+            self.timer = asyncio.get_running_loop().call_later(0.2, self._tick, reader)
         return True
 
-    def _tick(self, read):
-        self.before_ticks(read)
-        read()
+    def _tick(self, reader):
+        self.read_on_ticks(reader)
+        reader.catch_up()
 
 
 @pytest.mark.parametrize("ending", [END, b""], ids=["kept alive", "cut after the last event"])

@@ -1,7 +1,6 @@
 """A reply as it streams: the first delta goes out at once, and later ones are merged."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
@@ -11,6 +10,10 @@ from turnwire_server.live.feeds import LONGEST_SHARED_TICK_MS, EventBatch, Feeds
 from turnwire_server.session.bound_tools import wrapper_name
 from turnwire_server.session.model_reports import ModelReport
 from turnwire_server.util.ids import new_id
+from turnwire_server.util.ticker import LazyReader
+
+MANY_REPLIES = 20
+"""With this many streaming, the server would wake for nearly every token. That costs more than ending a tick late."""
 
 
 @dataclass(slots=True)
@@ -42,7 +45,7 @@ class Previews:
         self._blocks: dict[tuple[str, int], _Block] = {}
         self._text_began = False
         self._awaits_tick = False
-        self._read: Callable[[], None] | None = None
+        self._reader: LazyReader | None = None
 
     def __enter__(self) -> Self:
         if self._feeds is not None:
@@ -69,11 +72,11 @@ class Previews:
         if not self._awaits_tick:
             self._await_tick()
 
-    def before_ticks(self, read: Callable[[], None] | None) -> bool:
+    def read_on_ticks(self, reader: LazyReader | None) -> bool:
         if self._feeds is None or not self._blocks or not 0 < self._tick_ms <= LONGEST_SHARED_TICK_MS:
             return False
-        self._read = read
-        if read is not None and not self._awaits_tick:
+        self._reader = reader
+        if reader is not None:
             self._await_tick()
         return True
 
@@ -99,15 +102,19 @@ class Previews:
 
     def _await_tick(self) -> None:
         assert self._feeds is not None
-        self._awaits_tick = True
-        self._feeds.ticker.call_at_next(self._tick_ms, self._on_tick)
+        if not self._awaits_tick:
+            self._awaits_tick = True
+            self._feeds.ticker.call_at_next(self._tick_ms, self._on_tick)
+        if self._reader is not None and len(self._feeds.drafts) >= MANY_REPLIES:
+            self._reader.pause()
+            self._feeds.ticker.call_before_next(self._tick_ms, self._reader.resume)
 
     def _on_tick(self) -> None:
-        if self._read is not None:
-            self._read()
+        if self._reader is not None:
+            self._reader.catch_up()
         self._awaits_tick = False
         self._flush()
-        if self._read is not None:
+        if self._reader is not None:
             self._await_tick()
 
     def _flush(self, tick_ms: int = 0) -> None:

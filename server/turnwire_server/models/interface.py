@@ -1,11 +1,12 @@
 """What the loop gives a model and gets back, whatever the provider."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from turnwire import v1 as pb
 from turnwire_server.session.model_reports import ModelReport
+from turnwire_server.util.ticker import LazyReader
 
 MAX_REPLY_BYTES = 1 << 20
 """Text, thinking, arguments and replay data together. A reply and its approval then each fit one frame."""
@@ -84,11 +85,8 @@ class Listener(Protocol):
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         """More of a block. `tool_name` comes with a call's arguments."""
 
-    def before_ticks(self, read: Callable[[], None] | None) -> bool:
-        """Asks it to call `read` at each tick at which it passes deltas on, or with None to stop.
-
-        False if it wants each delta at once.
-        """
+    def read_on_ticks(self, reader: LazyReader | None) -> bool:
+        """Hands it the reader until None takes it back. False if it wants each delta at once, and takes no reader."""
 
 
 class ModelError(Exception):

@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
-from itertools import count
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 

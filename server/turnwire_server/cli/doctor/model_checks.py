@@ -165,5 +165,5 @@ class _NullListener:
     def delta(self, kind: str, block: int, text: str, tool_name: str = "") -> None:
         pass
 
-    def before_ticks(self, read: object) -> bool:
+    def read_on_ticks(self, reader: object) -> bool:
         return False

@@ -66,7 +66,7 @@ class ChatParser(StreamParser):
         if usage := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self.report_response(event)
             self._read_usage(usage)
-        if ("error" in event and event["error"]) or (choices is None and event.get("object") == "error"):
+        if (event.get("error")) or (choices is None and event.get("object") == "error"):
             raise classify(event)
         if not choices:
             return

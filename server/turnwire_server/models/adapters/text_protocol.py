@@ -109,7 +109,7 @@ class _ProseListener:
 
     def __init__(self, listener: Listener) -> None:
         self.report = listener.report
-        self.before_ticks = listener.before_ticks
+        self.read_on_ticks = listener.read_on_ticks
         self._listener = listener
         self._block = 0
         self._context = ""

@@ -2,13 +2,14 @@
 
 import asyncio
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
 from turnwire import v1 as pb
+from turnwire_server.models.adapters.body import BodyReader
 from turnwire_server.models.adapters.connections import Connections, proxy_for
 from turnwire_server.models.adapters.stream_parser import StreamParser
 from turnwire_server.models.errors import classify_response
@@ -21,8 +22,6 @@ Headers = CIMultiDict[str]
 MAX_ERROR_BYTES = 64 << 10
 LINGER_SECONDS = 1
 """How long a body may stay open after its last event. Reading it to the end keeps the connection."""
-TRICKLE_BYTES = 32 << 10
-"""After a larger read, the next is made at once: aiohttp buffers only so much."""
 _REOPENINGS = 3
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _HEADERS = {
@@ -66,7 +65,7 @@ class Endpoint:
                         if response.status >= 300:
                             self._kept_alive += 1
                             raise await self._refusal(response)
-                        await _BodyReader(response.content, parser, watchdog).read()
+                        await BodyReader(response, partial(_feed, parser, watchdog), parser.listener).read()
                         self._kept_alive += 1
                 finally:
                     watchdog.stop()
@@ -122,69 +121,18 @@ class Endpoint:
         return ModelError(pb.FAILURE_CAUSE_TRANSPORT, f"the connection to {place} failed: {cause}")
 
 
-class _BodyReader:
-    """Gives a parser the whole body of a response.
-
-    Tokens that would only wait for their listener's next tick are left in aiohttp's buffer until then, so that they
-    wake nobody. The end of the body is read at once.
-    """
-
-    def __init__(self, content: aiohttp.StreamReader, parser: StreamParser, watchdog: "_Watchdog") -> None:
-        self._content = content
-        self._parser = parser
-        self._watchdog = watchdog
-        self._size = 0
-        self._woken: asyncio.Future[None] | None = None
-
-    async def read(self) -> None:
-        content = self._content
-        content._low_water_chunks = 2  # Otherwise aiohttp restarts its parser for each event that `readany` takes.
-        content.on_eof(self._wake)
-        while chunk := self._buffered() or await content.readany():
-            if self._take(chunk) and not content.is_eof() and self._parser.listener.before_ticks(self._on_tick):
-                self._woken = asyncio.get_running_loop().create_future()
-                try:
-                    await self._woken
-                finally:
-                    self._woken = None
-                    self._parser.listener.before_ticks(None)
-
-    def _buffered(self) -> bytes:
-        """All that has come. `read_nowait` gives none of it once the connection has broken, though it may be whole."""
-        pieces = getattr(self._content, "_buffer", ())  # A response with no body has none.
-        if not pieces:
-            return b""
-        # aiohttp would take the events out one at a time, at a tenth of the cost of a step.
-        whole = b"".join(pieces)
-        pieces.clear()
-        pieces.append(whole)
-        return self._content._read_nowait(-1)
-
-    def _take(self, chunk: bytes) -> bool:
-        """Returns whether what follows can wait for a tick: it is a trickle, and not the end."""
-        parser = self._parser
-        if parser.done or not chunk:
-            return False
-        parser.feed(chunk)
-        if parser.done:
-            self._watchdog.expire_in(LINGER_SECONDS)
-            return False
-        if parser.size != self._size or parser.is_thinking:
-            self._size = parser.size
-            self._watchdog.heard_at = self._watchdog.now()
-        return len(chunk) < TRICKLE_BYTES
-
-    def _on_tick(self) -> None:
-        if self._woken is not None and not self._woken.done():
-            try:
-                if not self._take(self._buffered()):
-                    self._wake()
-            except Exception as error:
-                self._woken.set_exception(error)
-
-    def _wake(self) -> None:
-        if self._woken is not None and not self._woken.done():
-            self._woken.set_result(None)
+def _feed(parser: StreamParser, watchdog: "_Watchdog", chunk: bytes) -> bool:
+    """Returns whether more of the reply is to come."""
+    if parser.done:
+        return False
+    size = parser.size
+    parser.feed(chunk)
+    if parser.done:
+        watchdog.expire_in(LINGER_SECONDS)
+        return False
+    if parser.size != size or parser.is_thinking:
+        watchdog.heard_at = watchdog.now()
+    return True
 
 
 class _Watchdog:

@@ -29,7 +29,7 @@ class ThinkTagListener:
     def __init__(self, listener: Listener, *, is_opened: bool = False) -> None:
         """If the prompt `is_opened` with the tag, text is thinking from its start, unless thinking comes apart."""
         self.report = listener.report
-        self.before_ticks = listener.before_ticks
+        self.read_on_ticks = listener.read_on_ticks
         self._listener = listener
         self._is_opened = is_opened
         self._place: Literal["start", "thinking", "gap", "answer"] = "start"
