@@ -30,7 +30,10 @@ def calls_of(blocks: Iterable[pb.Block]) -> list[pb.ToolCall]:
 
 
 def results_message(results: Iterable[pb.ToolResult], sequence: int = 0) -> pb.Message:
-    return pb.Message(role=pb.ROLE_TOOL, content=[pb.Block(tool_result=each) for each in results], sequence=sequence)
+    message = pb.Message(role=pb.ROLE_TOOL, sequence=sequence)
+    for result in results:
+        message.content.add().tool_result.CopyFrom(result)
+    return message
 
 
 def message_of(event: pb.Event) -> pb.Message | None:
