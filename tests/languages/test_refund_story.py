@@ -73,7 +73,7 @@ async def test_one_payment_no_gap_and_a_true_receipt(route, adapters, spawn, mod
     watch = await stack.enter_async_context(python.watch(run["session_id"], watch.cursor))
     watching = asyncio.create_task(until(watch, "run_ended", watched))
     if nginx:
-        await nginx.has_cut("Run", "Watch", "Host")
+        await nginx.has_cut("Run", "Multiplex", "Host")
 
     # The server dies while the approval waits. Java approves.
     await server.kill()

@@ -62,6 +62,7 @@ class Endpoint:
                 watchdog = _Watchdog(deadline, self._settings.idle_seconds, parser)
                 try:
                     async with await self._open(url, headers, body) as response:
+                        del body  # It holds the whole history, and the reply may take minutes.
                         if response.status >= 300:
                             self._kept_alive += 1
                             raise await self._refusal(response)
