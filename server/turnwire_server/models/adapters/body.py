@@ -9,8 +9,6 @@ from turnwire_server.models.interface import Listener
 
 TRICKLE_BYTES = 32 << 10
 """After a larger read the next is made at once, since aiohttp buffers only so much."""
-FRAME_FIRST_SECONDS = 0.001
-"""Replies that end on a tick let its frame go out before they take their next steps."""
 
 
 class BodyReader:
@@ -47,14 +45,16 @@ class BodyReader:
                     raise self._error
 
     def catch_up(self) -> None:
-        was_paused, self._was_paused = self._was_paused, False
+        self._was_paused = False
         try:
             if self._take_trickle(self._buffered()):
                 return
         except Exception as error:
             self._error = error
         self._listener.read_on_ticks(None)
-        asyncio.get_running_loop().call_later(FRAME_FIRST_SECONDS if was_paused else 0, self._woken.set)
+        # The tick's frame takes two turns of the loop to leave, and would wait behind the next steps of many runs.
+        loop = asyncio.get_running_loop()
+        loop.call_soon(loop.call_soon, self._woken.set)
 
     def pause(self) -> None:
         # Once the whole body has come, the response has no connection: it may already serve another request.
