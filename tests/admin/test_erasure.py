@@ -185,6 +185,7 @@ async def test_the_request_ids_of_an_end_user_go_too(client, db):
     assert [row[1] for row in (await rows_by_table(db))["requests"]] == ids[1:]
 
 
+@pytest.mark.slow
 async def test_another_server_forgets_the_user_and_ends_its_watchers(serve, model):
     async def is_forgotten():
         gc.collect()
@@ -203,6 +204,7 @@ async def test_another_server_forgets_the_user_and_ends_its_watchers(serve, mode
 
 
 @sqlite_only
+@pytest.mark.slow
 async def test_the_commands_export_everything_and_then_erase_it(serve, model, db, turnwire):
     model.script, service = obedient, await serve()
     await use_everything(service.client, "zoë")

@@ -251,6 +251,7 @@ def failures(report):
 
 
 @pytest.mark.timeout(30 + 5 * SEEDS)
+@pytest.mark.slow
 async def test_the_backtest_says_what_the_gate_said(told, monkeypatch):
     client, logs, live, expected, tally = await told(SEEDS)
     report = await client.backtest_rules(DRAFT)

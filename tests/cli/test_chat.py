@@ -1,7 +1,10 @@
+import pytest
+
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 
 
+@pytest.mark.slow
 async def test_typing_steers_ctrl_c_aborts_and_approvals_are_asked(cli, remote, model):
     client = await remote('[[tool_rules]]\nmatch = "calculator"\ntier = "always_confirm"')
     gate = Gate()

@@ -1,12 +1,15 @@
 import json
 from asyncio import gather
 
+import pytest
+
 from tests.support.stores import open_database
 from turnwire.testing import Call, Reply, Usage
 
 CONFIG = '[models."scripted:m"]\ninput_price = 0.1\noutput_price = 0.2\n[agents.help]\ntoolsets = ["shop"]\n'
 
 
+@pytest.mark.slow
 async def test_usage_runs_requests_and_health(cli, remote, model):
     client = await remote(CONFIG)
     model.script = lambda request: Reply("Hello.", usage=Usage(1, 1))
@@ -30,6 +33,7 @@ async def test_usage_runs_requests_and_health(cli, remote, model):
     assert first.session_id in said.out
 
 
+@pytest.mark.slow
 async def test_a_run_is_rated_and_found_by_its_rating(cli, remote, model):
     client, model.script = await remote("[agents.help]"), ["Hello.", "Hello."]
     run_id, other_id = [(await client.ask("hi", agent="help")).run_id for _ in range(2)]
@@ -72,6 +76,7 @@ async def test_health_names_the_hold_and_each_kill_switch(cli, remote, db):
     assert switched_off == "a kill switch blocks calls of pay: fraud"
 
 
+@pytest.mark.slow
 async def test_a_command_with_no_server_names_the_database(cli, db):
     await (await open_database(db)).close()
     for command in (("kill-switch", "engage"), ("users", "erase", "ann"), ("hold",)):

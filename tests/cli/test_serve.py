@@ -1,6 +1,7 @@
 import json
 import signal
 
+import pytest
 import trustme
 
 from turnwire import Client, Tls
@@ -18,6 +19,7 @@ def on_run_end(run, transcript): pass
 """
 
 
+@pytest.mark.slow
 async def test_it_serves_over_tls_logs_no_key_and_drains_until_a_second_signal(cli, model):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(cli.folder / "ca.pem")

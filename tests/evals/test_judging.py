@@ -160,6 +160,7 @@ async def test_a_right_answer_at_the_step_limit_fails(judge, model):
     assert trial.receipt.tools.total == 10
 
 
+@pytest.mark.slow
 async def test_the_deadline_aborts_the_run_and_keeps_its_receipt(judge, model):
     model.script = [Reply("42", hold=Gate())]
     trial = await judge({"answer_contains": ["42"]}, timeout_seconds=1.5)

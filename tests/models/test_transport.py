@@ -153,6 +153,7 @@ async def test_silence_times_out(script):
         assert "no content for 0.2 s" in str(error)
 
 
+@pytest.mark.slow
 async def test_content_holds_off_the_idle_deadline_but_not_the_whole_one():
     async with serving(for_ever(sse(delta(content="a")), gap=0.01), idle_seconds=1, reply_seconds=1.5) as server:
         error = await failure(server.ask())

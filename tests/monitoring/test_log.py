@@ -4,6 +4,8 @@ import os
 import re
 import signal
 
+import pytest
+
 from tests.support import troubles
 from tests.support.gating import principal, refused
 from tests.support.logs import logged, until_logged
@@ -16,6 +18,7 @@ from turnwire_server.config import Config
 from turnwire_server.util.log_fields import log_fields
 
 
+@pytest.mark.slow
 async def test_each_thing_that_an_operator_must_know_has_a_line_with_ids_and_no_content(spawn, model, tmp_path):
     config = troubles.CONFIG + principal("ann", "acme") + "[timeouts]\nlease = 0.5\n"
     server, gate = await spawn(config, http=ANY_PORT), Gate()

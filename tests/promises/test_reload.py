@@ -59,6 +59,7 @@ def issue(folder):
     return Tls(authority.cert_pem.bytes(), clients.cert_chain_pems[0].bytes(), clients.private_key_pem.bytes()), context
 
 
+@pytest.mark.slow
 async def test_sighup_renews_a_token_from_its_file_and_both_ports_certificates_under_a_live_run(spawn, model, tmp_path):
     old_tls, old_context = issue(tmp_path)
     (tmp_path / "token").write_text("the-first-token\n")

@@ -102,6 +102,7 @@ async def test_aborting_a_suspended_parent_ends_the_child_and_its_approval(clien
     assert paid == []
 
 
+@pytest.mark.slow
 async def test_a_crash_in_mid_delegation_rejoins_the_same_child(spawn, model):
     server = await spawn("[timeouts]\nlease = 0.5")
     entered, release, calls = asyncio.Event(), asyncio.Event(), []

@@ -203,6 +203,7 @@ def minds_length(gate=None):
     return script
 
 
+@pytest.mark.slow
 async def test_healing_goes_on_from_where_a_crash_left_it(spawn, serve, model, finish):
     server = await spawn("[timeouts]\nlease = 1")
     model.script = minds_length(gate := Gate())

@@ -143,6 +143,7 @@ def check_random_cases(count):
     assert verdicts == {True, False}
 
 
+@pytest.mark.slow
 def test_no_random_schema_and_near_miss_passes_the_bounds():
     """The kernel enforces the bounds: one case of exponential cost would pass either of them many times over."""
     program = (

@@ -227,6 +227,7 @@ def test_a_watch_resumes_from_its_cursor(harness):
     assert [event.sequence for event in events.result()] == [7]
 
 
+@pytest.mark.slow
 def test_a_host_names_its_tokens_and_registers_before_it_resends(harness):
     release, ran = threading.Event(), []
 
@@ -260,6 +261,7 @@ def test_a_host_names_its_tokens_and_registers_before_it_resends(harness):
     assert sorted(ran) == ["quick", "quick", "quick", "slow"]
 
 
+@pytest.mark.slow
 def test_a_cancel_stops_a_coroutine_and_only_tells_a_thread(harness):
     async def coroutine(context: ToolContext):
         context.progress("waiting")

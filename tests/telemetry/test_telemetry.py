@@ -74,6 +74,7 @@ def attributes(span):
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in span.attributes}
 
 
+@pytest.mark.slow
 async def test_one_trace_runs_from_the_caller_into_its_tool_and_adds_up_to_the_receipt(spawn, model, collector):
     model.script = [
         Reply("half a reply", usage=Usage(50, 2), fault=Failure(529)),
@@ -232,6 +233,7 @@ async def test_a_run_that_ends_with_no_attempt_has_its_stop_reason_too(serve, mo
     await first.abort()
 
 
+@pytest.mark.slow
 async def test_traces_go_over_http_while_prometheus_exporter_serves_the_metrics(spawn, model):
     collector = Collector()
 

@@ -39,6 +39,7 @@ async def test_check_names_the_mistake(tmp_path, write):
     assert code == 2 and "bad.toml: step 'a': fail: `b.text`" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
 async def test_emit_without_a_server_sees_its_runs_through_and_fires_no_schedule(tmp_path, write, serve):
     flow = 'cron = "* * * * *"\nevents = ["go"]\nsteps = [{ id = "a", fail = "${input.why}" }]'
     (tmp_path / "turnwire.toml").write_text(write(flow=flow))

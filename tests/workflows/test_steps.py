@@ -127,6 +127,7 @@ output = "${{first.text}} ${{slow.text}}"
 """
 
 
+@pytest.mark.slow
 async def test_killed_in_the_middle_it_repeats_no_step(spawn, write, bank, model):
     server = await spawn(write(flow=f'toolsets = ["bank"]\n{HELD}') + "[timeouts]\nlease = 0.5")
     async with Client(server.address) as client, client.host("bank", bank.tools):

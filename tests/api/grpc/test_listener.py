@@ -187,6 +187,7 @@ async def ping_through_a_wait(address, run_id, seconds, count):
     return None
 
 
+@pytest.mark.slow
 async def test_a_client_may_ping_through_an_idle_wait_for_approval(serve):
     """By default gRPC hangs up at the fourth ping in five minutes. What passes here passes at any slower pace."""
     service, till = await serve(), Till(tier=Tier.ALWAYS_CONFIRM)

@@ -412,6 +412,7 @@ async def test_every_kind_of_stream_ends_when_its_token_expires(serve, model):
     assert '"type":"finish"' in resumed.text
 
 
+@pytest.mark.slow
 async def test_a_token_that_expires_as_its_stream_begins_still_ends_it(serve):
     service = await serve(JWT + "allow_services = true")
 

@@ -62,6 +62,7 @@ async def test_it_asks_watches_and_is_told_of_an_unknown_rpc(web, model, codec):
         assert raised.value.code == code
 
 
+@pytest.mark.slow
 async def test_the_limits_are_on_the_unpacked_size(web):
     client = official(await web(JWT + "[agents.help]\n[end_user_limits]\nmax_mib_per_hour = 1"))
     ann, huge = {"authorization": f"Bearer {signed('ann')}"}, "a" * (33 << 20)

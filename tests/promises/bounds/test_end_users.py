@@ -128,6 +128,7 @@ async def test_starts_steers_and_forks_share_a_pace_that_a_tenant_can_set(serve,
     await ann.ask("hi", agent="help")
 
 
+@pytest.mark.slow
 async def test_bytes_are_limited_by_the_hour_and_in_a_session(serve, model, user):
     limits = "[end_user_limits]\nmax_mib_per_hour = 3\nmax_session_mib = 1\n"
     service, model.script = await serve(CONFIG + limits, clock=(clock := ManualClock())), lambda request: "seen"

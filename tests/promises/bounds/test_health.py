@@ -12,6 +12,7 @@ Status = health_pb2.HealthCheckResponse
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.slow
 async def test_a_full_disk_is_not_ready_but_alive_and_then_recovers(spawn, model, db):
     model.script = lambda request: "ok"
     server = await spawn()

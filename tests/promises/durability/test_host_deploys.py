@@ -49,6 +49,7 @@ def not_started(call):
     return [pb.CallResult(token=call.token, cancelled=True, not_started=True)]
 
 
+@pytest.mark.slow
 async def test_a_host_that_joins_and_leaves_fails_no_call(replicas, model):
     runs, staying, leaving = await replicas()
     model.script = lambda request: Call("pay", {"step": request.step}) if request.step < 3 else "done"

@@ -67,6 +67,7 @@ async def test_another_tenants_run_is_served_in_its_turn(serve, model, scheduler
     assert [request.last_text for request in model.requests].index("quiet") < 20
 
 
+@pytest.mark.slow
 async def test_past_the_backlog_a_start_is_told_when_to_come_back_and_the_sdk_does(serve, model, scheduler):
     limits = "[limits]\nmax_running_runs = 1\nmax_waiting_runs = 2\n"
     service, gate = await serve(f"{TENANTS}{limits}{scheduler}", token="busy-token-0123456789"), Gate()
@@ -99,6 +100,7 @@ async def test_a_draining_server_hands_on_its_waiting_runs(serve, model, schedul
     assert [each.text for each in await results((await serve(config)).client, acks)] == ["done"] * 3
 
 
+@pytest.mark.slow
 async def test_every_run_gets_through_a_rate_limit(serve, model, scheduler):
     accepted = deque(maxlen=20)
 

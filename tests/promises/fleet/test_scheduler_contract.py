@@ -21,6 +21,7 @@ async def refund() -> str:
     return "paid"
 
 
+@pytest.mark.slow
 async def test_queued_runs_take_turns_with_one_attempt_each_however_long(serve, model, scheduler):
     client, gate = (await serve(f"[timeouts]\nlease = 2\n{scheduler}")).client, Gate()
     model.script = [Reply("first", hold=gate), "second"]
@@ -112,6 +113,7 @@ async def test_parents_wait_for_children_that_run_on_any_server(serve, model, sc
     assert [result.text for result in results] == ["42 42"] * 4
 
 
+@pytest.mark.slow
 async def test_each_tick_fires_once_on_two_servers(serve, scheduler, tmp_path):
     steps = '[[steps]]\nid = "a"\ntool = "calculator"\nargs = { expression = "1+1" }'
     (tmp_path / "sum.toml").write_text(f'cron = "* * * * * *"\nbuiltin_tools = ["calculator"]\n{steps}')

@@ -106,6 +106,7 @@ async def test_a_long_failure_is_masked_all_through(client, model):
     assert "hunter" not in result.text and result.text.count("api_key=*** failed\n") == 4000
 
 
+@pytest.mark.slow
 async def test_past_the_limit_the_caller_is_warned(client, model):
     too_long = "é" * (limits.MAX_TEXT_BYTES // 2 + 1)
     model.script = [Call("export"), "Done."]

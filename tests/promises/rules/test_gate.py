@@ -219,6 +219,7 @@ async def test_a_call_that_waited_does_not_run_past_a_result_that_came_late(serv
     assert await outcomes(client, waiting.session_id, "pay_by_card") == ["skipped", "rule"]
 
 
+@pytest.mark.slow
 async def test_a_long_session_is_not_read_again_when_its_journal_has_gone_but_is_forgotten_once_deleted(
     serve, model, mail, monkeypatch
 ):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.gating import Till, principal
 from tests.support.receiver import Receiver
 from turnwire import Client, Tier, text_of
@@ -10,6 +12,7 @@ from turnwire.testing import Call
 PRINCIPALS = principal("chat", scopes=["run", "host"]) + principal("desk", scopes=["read", "approve", "edit"])
 
 
+@pytest.mark.slow
 async def test_the_customer_is_answered_twice_and_the_manager_lowers_the_amount(spawn, model):
     till = Till("refund", tier=Tier.ALWAYS_CONFIRM)
     model.script = [Call("refund", {"cents": 9000}), "It is with a manager.", "Still waiting.", "We refunded $40."]
