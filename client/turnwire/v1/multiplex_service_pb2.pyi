@@ -118,7 +118,9 @@ class BeginRpc(_message.Message):
     """Its request, in protobuf's binary form."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Its own trace context, and its own `authorization` if that is not the stream's."""
+        """Its own trace context, and its own `authorization` if that is not the stream's. Up to 200 entries
+        and 32 KiB.
+        """
 
     def __init__(
         self,

@@ -47,8 +47,8 @@ class MultiplexServiceServicer:
     """
 
     def Multiplex(self, request_iterator, context):
-        """Carries any number of other RPCs, each of one request. The server's first frame is empty: wait for
-        it before you write. Keep your half open. When the stream ends, so does every RPC on it.
+        """Carries up to 50,000 other RPCs at once, each of one request. The server's first frame is empty: wait
+        for it before you write. Keep your half open. When the stream ends, so does every RPC on it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,8 +34,8 @@ class MultiplexServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MultiplexServiceAsyncStub: ...
     Multiplex: _grpc.StreamStreamMultiCallable[_multiplex_service_pb2.MultiplexRequest, _multiplex_service_pb2.MultiplexResponse]
-    """Carries any number of other RPCs, each of one request. The server's first frame is empty: wait for
-    it before you write. Keep your half open. When the stream ends, so does every RPC on it.
+    """Carries up to 50,000 other RPCs at once, each of one request. The server's first frame is empty: wait
+    for it before you write. Keep your half open. When the stream ends, so does every RPC on it.
     """
 
 @_typing.type_check_only
@@ -44,8 +44,8 @@ class MultiplexServiceAsyncStub(MultiplexServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Multiplex: _aio.StreamStreamMultiCallable[_multiplex_service_pb2.MultiplexRequest, _multiplex_service_pb2.MultiplexResponse]  # type: ignore[assignment]
-    """Carries any number of other RPCs, each of one request. The server's first frame is empty: wait for
-    it before you write. Keep your half open. When the stream ends, so does every RPC on it.
+    """Carries up to 50,000 other RPCs at once, each of one request. The server's first frame is empty: wait
+    for it before you write. Keep your half open. When the stream ends, so does every RPC on it.
     """
 
 class MultiplexServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -57,8 +57,8 @@ class MultiplexServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_multiplex_service_pb2.MultiplexRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_multiplex_service_pb2.MultiplexResponse], _abc.AsyncIterator[_multiplex_service_pb2.MultiplexResponse]]:
-        """Carries any number of other RPCs, each of one request. The server's first frame is empty: wait for
-        it before you write. Keep your half open. When the stream ends, so does every RPC on it.
+        """Carries up to 50,000 other RPCs at once, each of one request. The server's first frame is empty: wait
+        for it before you write. Keep your half open. When the stream ends, so does every RPC on it.
         """
 
 def add_MultiplexServiceServicer_to_server(servicer: MultiplexServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -188,7 +188,8 @@ type BeginRpc struct {
 	Method string `protobuf:"bytes,1,opt,name=method,proto3" json:"method,omitempty"`
 	// Its request, in protobuf's binary form.
 	Request []byte `protobuf:"bytes,2,opt,name=request,proto3" json:"request,omitempty"`
-	// Its own trace context, and its own `authorization` if that is not the stream's.
+	// Its own trace context, and its own `authorization` if that is not the stream's. Up to 200 entries
+	// and 32 KiB.
 	Metadata      map[string]string `protobuf:"bytes,3,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

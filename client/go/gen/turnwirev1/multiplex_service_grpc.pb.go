@@ -28,8 +28,8 @@ const (
 //
 // Carries all of a client's runs, and their commands, on one stream.
 type MultiplexServiceClient interface {
-	// Carries any number of other RPCs, each of one request. The server's first frame is empty: wait for
-	// it before you write. Keep your half open. When the stream ends, so does every RPC on it.
+	// Carries up to 50,000 other RPCs at once, each of one request. The server's first frame is empty: wait
+	// for it before you write. Keep your half open. When the stream ends, so does every RPC on it.
 	Multiplex(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[MultiplexRequest, MultiplexResponse], error)
 }
 
@@ -60,8 +60,8 @@ type MultiplexService_MultiplexClient = grpc.BidiStreamingClient[MultiplexReques
 //
 // Carries all of a client's runs, and their commands, on one stream.
 type MultiplexServiceServer interface {
-	// Carries any number of other RPCs, each of one request. The server's first frame is empty: wait for
-	// it before you write. Keep your half open. When the stream ends, so does every RPC on it.
+	// Carries up to 50,000 other RPCs at once, each of one request. The server's first frame is empty: wait
+	// for it before you write. Keep your half open. When the stream ends, so does every RPC on it.
 	Multiplex(grpc.BidiStreamingServer[MultiplexRequest, MultiplexResponse]) error
 	mustEmbedUnimplementedMultiplexServiceServer()
 }
