@@ -64,6 +64,7 @@ class Feed:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._feeds.ticker.cancel(self._on_tick)
         feeds = self._feeds.by_session[self.key.session_id]
         feeds.remove(self)
         if not feeds:

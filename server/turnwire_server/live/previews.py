@@ -55,8 +55,10 @@ class Previews:
     def __exit__(self, *_: object) -> None:
         # The reply is about to be logged, and one frame can carry both.
         self._flush(min(self._tick_ms, LONGEST_SHARED_TICK_MS))
-        if self._feeds is not None and self._feeds.drafts.get(self._session_id) == self._so_far:
-            del self._feeds.drafts[self._session_id]
+        if self._feeds is not None:
+            self._feeds.ticker.cancel(self._on_tick)
+            if self._feeds.drafts.get(self._session_id) == self._so_far:
+                del self._feeds.drafts[self._session_id]
 
     def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
         if self._feeds is None or not text:

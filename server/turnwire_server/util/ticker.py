@@ -1,7 +1,7 @@
 """One timer for all that waits for the same tick, so that it happens in one turn of the loop."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 
@@ -21,7 +21,7 @@ class _Tick(NamedTuple):
     """The callbacks of one tick."""
 
     before: list[Callable[[], None]]
-    at: list[Callable[[], None]]
+    at: dict[Callable[[], None], None]
 
 
 class Ticker:
@@ -31,7 +31,12 @@ class Ticker:
         self._next: dict[int, _Tick] = {}
 
     def call_at_next(self, period_ms: int, callback: Callable[[], None]) -> None:
-        (self._next.get(period_ms) or self._schedule(period_ms)).at.append(callback)
+        (self._next.get(period_ms) or self._schedule(period_ms)).at[callback] = None
+
+    def cancel(self, callback: Callable[[], None]) -> None:
+        """Takes back a `call_at_next`, unless its tick has begun."""
+        for tick in self._next.values():
+            tick.at.pop(callback, None)
 
     def call_before_next(self, period_ms: int, callback: Callable[[], None]) -> None:
         """The loop polls its sockets between this and the tick."""
@@ -41,7 +46,7 @@ class Ticker:
         loop = asyncio.get_running_loop()
         delay_ms = period_ms and period_ms - round(loop.time() * 1000) % period_ms
         loop.call_later(delay_ms / 1000, self._begin, period_ms)
-        tick = self._next[period_ms] = _Tick([], [])
+        tick = self._next[period_ms] = _Tick([], {})
         return tick
 
     def _begin(self, period_ms: int) -> None:
@@ -54,7 +59,7 @@ class Ticker:
             _call_all(tick.at)
 
 
-def _call_all(callbacks: list[Callable[[], None]]) -> None:
+def _call_all(callbacks: Iterable[Callable[[], None]]) -> None:
     for callback in callbacks:
         try:
             callback()

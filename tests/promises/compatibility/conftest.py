@@ -28,3 +28,9 @@ def released(release, installed):
 @pytest.fixture(scope="session")
 def today():
     return Version(sys.executable, ROOT)
+
+
+@pytest.fixture
+def no_shared_stream(monkeypatch):
+    """Has today's SDK make its requests as a released one does, for a test that talks to a released server."""
+    monkeypatch.setattr("turnwire._connection.CARRIED", frozenset())

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.fleet, pytest.mark.timeout(300)]
 EACH = 3
 
 
+@pytest.mark.usefixtures("no_shared_stream")
 async def test_drain_them_all_and_then_start_the_new_ones(released, today, postgres_url, on_temporal, model, tmp_path):
     config = write_config(tmp_path, model, f"[timeouts]\ndrain = 0.5\nhost_reconnect = 120\n{on_temporal}")
     refunds, wired, wire_may_end = Till("refund", tier=Tier.ALWAYS_CONFIRM), [], asyncio.Event()

@@ -203,6 +203,7 @@ async def all_rows(db):
 
 
 @pytest.mark.parametrize("release", [each for each in RELEASES if each.format < len(MIGRATIONS)], ids=str)
+@pytest.mark.usefixtures("no_shared_stream")
 async def test_a_released_server_that_still_runs_writes_nothing_after_the_migration(
     release, released, config, db, model
 ):
