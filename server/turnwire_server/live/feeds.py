@@ -24,6 +24,8 @@ FRAME_BYTES = 64 << 10
 """Of a frame that is reread from the log. A reader that has stopped keeps a few copies of its last one alive."""
 MAX_REREADS = 4
 """At once. Readers that are catching up must leave the database's connections to runs."""
+EVENTS_PER_TURN = 32
+"""Of a reread. Then it pauses, since a live run needs dozens of turns of the loop, and its threads the GIL."""
 REPEAT_SECONDS = 3
 LONGEST_SHARED_TICK_MS = 100
 """A longer tick holds back only deltas. A provider's errors and a run's other events must not wait for it."""
@@ -158,8 +160,10 @@ class Feed:
             raise self.key.missing()
         events: list[pb.Event] = []
         size = 0
-        for record in records:
+        for number, record in enumerate(records, 1):
             if record.event.sequence <= through and size < FRAME_BYTES:
+                if number % EVENTS_PER_TURN == 0:
+                    await asyncio.sleep(0.001)
                 events.append(await long_work.run(partial(for_readers, record.event)))
                 size += events[-1].ByteSize()
                 if record.event.HasField("model_call_ended"):
