@@ -158,8 +158,12 @@ async def test_a_wrong_key_loses_nothing_and_a_key_can_be_rotated(serve, crm, db
 async def test_a_row_is_of_no_use_to_another_user(serve, crm, db):
     client = (await serve(config(crm))).client
     await client.set_credential("ann", "crm", token_for(crm, "ann"))
-    with closing(sqlite3.connect(db)) as connection, connection:
-        connection.execute("UPDATE credentials SET user_key = 'bob'")
+
+    def give_it_to_bob():
+        with closing(sqlite3.connect(db)) as connection, connection:
+            connection.execute("UPDATE credentials SET user_key = 'bob'")
+
+    await asyncio.to_thread(give_it_to_bob)  # The server shares this loop, and may hold the write lock.
     with pytest.raises(TurnwireError, match="cannot decrypt"):
         await call(client, "bob")
 
