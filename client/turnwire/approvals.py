@@ -12,9 +12,9 @@ from typing import Any, Literal
 from turnwire import _commands
 from turnwire import v1 as pb
 from turnwire._connection import Connection
-from turnwire._enums import enum_name
 from turnwire._numbers import read_arguments
 from turnwire._wire import from_a_thread, task_was_cancelled
+from turnwire.enums import enum_name
 from turnwire.errors import TurnwireError
 from turnwire.tools import Tier
 

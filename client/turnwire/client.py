@@ -190,11 +190,12 @@ class Client(AgentVerbs):
         """Joins a run, live or ended. Give the tools, hooks and deps that it started with to serve them from here."""
         reject_unknown(hosted, HostedOptions.__optional_keys__)
         policy = enum_value(pb.OnDisconnect, "on_disconnect", on_disconnect)
+        info = None
         if approver := _approver(on_approval):
-            _refuse_a_sub_agent(await self.get_run(run_id))
+            _refuse_a_sub_agent(info := await self.get_run(run_id))
         tools = None
         if hosts_something(hosted):
-            names = (await self.get_run(run_id)).private_toolsets
+            names = (info or await self.get_run(run_id)).private_toolsets
             if not names:
                 message = f"run {run_id} was started with no tools of its caller's, so there are none to take back"
                 raise TurnwireError(message, grpc.StatusCode.FAILED_PRECONDITION, "NO_PRIVATE_TOOLSET", "tools")

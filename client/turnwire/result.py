@@ -9,9 +9,9 @@ import grpc
 from typing_extensions import TypeVar
 
 from turnwire import v1 as pb
-from turnwire._enums import enum_name
 from turnwire._numbers import validate
 from turnwire.approvals import Approver
+from turnwire.enums import enum_name
 from turnwire.errors import TurnwireError
 from turnwire.hosting import PrivateToolset
 

@@ -97,7 +97,7 @@ class FairSemaphore:
 
 @dataclass(slots=True)
 class _Slot:
-    """A hold on a semaphore. Every write takes one, and a class costs half of what a generator would."""
+    """A hold on a semaphore. Every write takes one, and a class makes fewer calls than a generator."""
 
     semaphore: FairSemaphore
     waiter: Waiter

@@ -6,6 +6,7 @@ import unicodedata
 from typing import Any
 
 from turnwire import v1 as pb
+from turnwire.enums import enum_name
 
 _NOT_PLAIN = re.compile(r"[^\n\t -~]")
 _REAL_OUTCOMES: dict[int, str] = {pb.TOOL_STATUS_OK: "it succeeded", pb.TOOL_STATUS_ERROR: "it failed"}
@@ -13,9 +14,7 @@ _REAL_OUTCOMES: dict[int, str] = {pb.TOOL_STATUS_OK: "it succeeded", pb.TOOL_STA
 
 def short_name(enum: Any, value: int) -> str:
     """RUN_STATE_DEAD_LETTER becomes "dead_letter". A value that the enum lacks becomes its number."""
-    values = enum.DESCRIPTOR.values_by_number
-    prefix = values[0].name.removesuffix("UNSPECIFIED")
-    return str(values[value].name.removeprefix(prefix).lower() if value in values else value)
+    return enum_name(enum, value) if value in enum.DESCRIPTOR.values_by_number else str(value)
 
 
 def word(enum: Any, value: int) -> str:
