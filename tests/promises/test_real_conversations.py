@@ -142,7 +142,7 @@ async def test_the_airlines_rules_find_where_its_agent_broke_the_policy(serve, m
     report = await client.backtest_rules((Path(__file__).parents[2] / "examples/airline/rules.toml").read_text())
     broken = {}
     for rule in report.rules:
-        assert rule.judged and not any(each.error for each in rule.failed), rule.name
+        assert rule.judged and not [each.error for each in rule.failed if each.error], rule.name
         for each in rule.failed:
             broken.setdefault(recordings[each.call.session_id], set()).add(rule.name)
     assert (report.calls, Counter(each.passed for each in recordings.values())) == (572, {False: 57, True: 43})

@@ -4,13 +4,14 @@ The validator's own engine has no deadline, and can take megabytes to compile on
 """
 
 import re
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from turnwire_server.util import cpu
 
 if TYPE_CHECKING:
     import regex
@@ -85,7 +86,7 @@ def _within_allowance(
     allowance.seconds += earned
     # The engine's timeout also counts the time of other threads, so it may give up while some is left.
     while allowance.seconds > 0:
-        started = time.thread_time()
+        started = cpu.seconds()
         try:
             return search(compiled, allowance.seconds)
         except TimeoutError:
@@ -93,7 +94,7 @@ def _within_allowance(
         except MemoryError:
             break
         finally:
-            allowance.seconds -= time.thread_time() - started
+            allowance.seconds -= cpu.seconds() - started
     allowance.spent_on = pattern
     return None
 
