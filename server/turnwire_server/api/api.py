@@ -16,7 +16,7 @@ from turnwire import v1 as pb
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.end_user_view import EndUserView
 from turnwire_server.api.intake import Intake
-from turnwire_server.api.stream import Context, StopReading, Stream, TakeFrame
+from turnwire_server.api.stream import Context, Outlet, StopReading, Stream, TakeFrame
 from turnwire_server.commands import starts
 from turnwire_server.commands.admission import Admission
 from turnwire_server.files import readers
@@ -105,6 +105,7 @@ class Api:
         take: TakeFrame,
         context: Context | None = None,
         held: AsyncExitStack | None = None,
+        outlet: Outlet | None = None,
     ) -> None:
         """Give each frame of a streaming RPC to `take`, until the stream ends or `take` returns True."""
         rpc = self._by_request_type[type(request)]
@@ -112,7 +113,7 @@ class Api:
         if self._address_questions:
             take = partial(self._take_addressed, caller, take)
         with suppress(StopReading):
-            async with Stream(take, context, view, rpc.descriptor, self.heartbeat_seconds) as stream:
+            async with Stream(take, context, view, rpc.descriptor, self.heartbeat_seconds, outlet) as stream:
                 handling = self._handle(caller, rpc, view, held, request, stream)
                 del request
                 await handling

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -16,6 +16,14 @@ FIRST_BEAT_SECONDS = 1.0
 Context = grpc.aio.ServicerContext[Any, Any]
 TakeFrame = Callable[[Any], Awaitable[bool | None]]
 """Is given each frame, and returns True if it wants no more."""
+
+
+class Outlet(Protocol):
+    """Where a stream's frames can go without waiting, while it has room."""
+
+    def has_room(self) -> bool: ...
+
+    def put(self, frame: Any) -> None: ...
 
 
 class StopReading(Exception):
@@ -38,8 +46,10 @@ class Stream:
         view: EndUserView | None,
         method: MethodDescriptor,
         seconds: float,
+        outlet: Outlet | None = None,
     ) -> None:
         self._take = take
+        self._outlet = None if view else outlet  # A view may have to read the log.
         self._context = context
         self._view = view
         self._method = method
@@ -86,6 +96,15 @@ class Stream:
             if await (_seen_through(taking) if self._context and self._task is None else taking):
                 raise StopReading
             self._restart_timer(self._seconds)
+
+    def can_write_now(self) -> bool:
+        return self._outlet is not None and self._outlet.has_room() and not self._writing.locked()
+
+    def write_now(self, previews: Any) -> None:
+        """As `write`, for a frame of previews, and only if `can_write_now`."""
+        assert self._outlet is not None
+        self._outlet.put(previews)
+        self._restart_timer(self._seconds)
 
     def _restart_timer(self, seconds: float) -> None:
         self._due_at = self._loop.time() + seconds

@@ -47,6 +47,8 @@ class Feed:
         self.key = key
         self._reader = Customer(key.tenant, user)
         self.cursor = cursor
+        self.pass_on: Callable[[Sequence[pb.Event]], bool] | None = None
+        """Is offered the previews that a waiting `next` would return, and says whether it took them."""
         self._feeds = feeds
         self._batches: deque[EventBatch] = deque()
         self._buffered = 0
@@ -74,6 +76,8 @@ class Feed:
 
     def offer(self, batch: EventBatch, tick_ms: int = 0) -> None:
         """Buffers a batch. If the buffer is full, it is emptied, and the reader will catch up from the log."""
+        if self.pass_on and not tick_ms and self._is_next_preview(batch) and self.pass_on(batch.events):
+            return
         if self._batches and self._buffered + batch.size > BUFFER_BYTES:
             newest = max(map(_end, (*self._batches, batch)))
             self._batches.clear()
@@ -90,6 +94,12 @@ class Feed:
         elif not self._awaits_tick:
             self._awaits_tick = True
             self._feeds.ticker.call_at_next(tick_ms, self._on_tick)
+
+    def _is_next_preview(self, batch: EventBatch) -> bool:
+        """Whether the reader waits, and has had all that comes before these previews."""
+        if self._batches or batch.after != self.cursor or self._waiter is None or self._waiter.done():
+            return False
+        return bool(batch.events) and not batch.events[0].sequence
 
     def _on_tick(self) -> None:
         self._awaits_tick = False

@@ -137,8 +137,25 @@ class _OpenRpc:
     """An RPC that has begun, and how far its caller is behind."""
 
     id: int
+    outbox: _Outbox
     untaken_bytes: int = 0
     taken: asyncio.Event | None = None
+
+    def has_room(self) -> bool:
+        return self.untaken_bytes < WINDOW_BYTES and not self.outbox.is_full
+
+    def put(self, frame: Message) -> None:
+        data = frame.SerializeToString()
+        self.untaken_bytes += len(data)
+        self.outbox.add(self.id, data)
+
+    async def write(self, frame: Message) -> None:
+        while self.untaken_bytes >= WINDOW_BYTES:
+            self.taken = asyncio.Event()
+            await self.taken.wait()
+        if self.outbox.is_full:
+            await self.outbox.turn(frame)
+        self.put(frame)
 
 
 class _SharedStream:
@@ -191,7 +208,7 @@ class _SharedStream:
         if part.HasField("begin"):
             if part.id in self._open:
                 raise invalid("parts.id", f"RPC {part.id} has already begun")
-            call, begin = _OpenRpc(part.id), part.begin
+            call, begin = _OpenRpc(part.id, self.outbox), part.begin
             try:
                 rpc = self._accepted(begin)
             except Refused as refusal:
@@ -243,20 +260,9 @@ class _SharedStream:
                 if len(request[0]) > LARGE_BYTES:
                     await api.intake.wait_for_room(caller, len(request[0]), held)
                 if rpc.descriptor.server_streaming:
-                    write = partial(self._write, call)
-                    await api.stream(caller, await parse(rpc.request_type, request.pop()), write, held=held)
+                    await api.stream(caller, await parse(rpc.request_type, request.pop()), call.write, None, held, call)
                     return None
                 response: Message = await api.call(caller, await parse(rpc.request_type, request.pop()), held)
             if self.outbox.is_full:
                 await self.outbox.turn(response)
             return response.SerializeToString()
-
-    async def _write(self, call: _OpenRpc, response: Message) -> None:
-        while call.untaken_bytes >= WINDOW_BYTES:
-            call.taken = asyncio.Event()
-            await call.taken.wait()
-        if self.outbox.is_full:
-            await self.outbox.turn(response)
-        data = response.SerializeToString()
-        call.untaken_bytes += len(data)
-        self.outbox.add(call.id, data)

@@ -1,6 +1,7 @@
 """One Run stream: commands come up in one task, and acks and events go down in another."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from turnwire import v1 as pb
@@ -37,6 +38,7 @@ class RunStream:
     async def serve(self) -> None:
         follower = self._follower
         reader = asyncio.create_task(self._read_commands())
+        follower.feed.pass_on = self._pass_on
         try:
             follower.feed.wake()
             while not follower.done:
@@ -45,7 +47,17 @@ class RunStream:
             await self._commanding.acquire()
             await self._write([])
         finally:
+            follower.feed.pass_on = None
             reader.cancel()
+
+    def _pass_on(self, previews: Sequence[pb.Event]) -> bool:
+        """Most frames hold only a tick's text, and waking this task for one costs more than the frame does."""
+        if not self._stream.can_write_now() or previews[0].run_id != self._follower.ack.run_id:
+            return False
+        frame = pb.RunResponse()
+        frame.events.extend(previews)
+        self._stream.write_now(frame)
+        return True
 
     async def _write(self, events: list[pb.Event]) -> None:
         if events or self._acks:
