@@ -171,10 +171,15 @@ async def sharing() -> str:
             async def short_run() -> float:
                 return (await probe(client))[2]
 
+            replay_seconds = []
+
             async def replay() -> None:
+                began = time.perf_counter()
                 async for _ in client.watch(session_id, stop_at_end=True):
                     pass
+                replay_seconds.append(time.perf_counter() - began)
 
+            await replay()
             alone = [await short_run() for _ in range(201)][1:]
             async with client.watch(session_id) as unread:
                 # A `Run` reads its frames whether or not anyone iterates it, so this one is left as a bare stream.
@@ -184,9 +189,11 @@ async def sharing() -> str:
                 beside_unread = [await short_run() for _ in range(200)]
                 unread_run.cancel()
             beside_replay = await meanwhile(replay(), short_run)
+            afterwards = [await short_run() for _ in range(200)]
     return (
         f"a short run alone: {spread(alone)}\n  beside an unread run and watch: {spread(beside_unread)}\n"
-        f"  beside a replay of {events:,} events: {spread(beside_replay)}"
+        f"  beside a replay of {events:,} events: {spread(beside_replay)}\n  alone again: {spread(afterwards)}\n"
+        f"the replay takes {replay_seconds[0]:.1f} s alone, and {replay_seconds[1]:.1f} s beside runs"
     )
 
 

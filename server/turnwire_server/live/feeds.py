@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,8 +25,12 @@ FRAME_BYTES = 64 << 10
 """Of a frame that is reread from the log. A reader that has stopped keeps a few copies of its last one alive."""
 MAX_REREADS = 4
 """At once. Readers that are catching up must leave the database's connections to runs."""
-EVENTS_PER_TURN = 32
-"""Of a reread. Then it pauses, since a live run needs dozens of turns of the loop, and its threads the GIL."""
+PROMPT_FRAMES = 8
+"""Of one catch-up. After these it is a replay, which leaves most of a busy server's time to runs."""
+PAUSE_PER_WORK = 9
+MAX_PAUSE_SECONDS = 0.1
+BUSY_SECONDS = 0.1
+"""A server is busy for this long after any of its runs has an event."""
 REPEAT_SECONDS = 3
 LONGEST_SHARED_TICK_MS = 100
 """A longer tick holds back only deltas. A provider's errors and a run's other events must not wait for it."""
@@ -59,6 +64,8 @@ class Feed:
         """Cheaper than an `asyncio.Event`, and it is awaited for every frame."""
         self._lacks_draft = False
         self._reply_ended_at = 0
+        self._frames_reread = 0
+        self._reread_seconds = 0.0
 
     def __enter__(self) -> Self:
         self._feeds.by_session.setdefault(self.key.session_id, set()).add(self)
@@ -138,8 +145,7 @@ class Feed:
             if self._batches[0].after > self.cursor:
                 if events:
                     return events
-                async with self._feeds.rereading.slot(self._reader):
-                    return await self._reread(self._batches[0].after)
+                return await self._catch_up()
             batch = self._batches.popleft()
             self._buffered -= batch.size
             for event in batch.events:
@@ -163,6 +169,16 @@ class Feed:
             self._lacks_draft = True
             self._feeds.shared.ask_for(self.key.session_id)
 
+    async def _catch_up(self) -> list[pb.Event]:
+        if self._frames_reread >= PROMPT_FRAMES and self._feeds.is_busy:
+            await asyncio.sleep(min(PAUSE_PER_WORK * self._reread_seconds, MAX_PAUSE_SECONDS))
+        async with self._feeds.rereading.slot(self._reader):
+            began, through = time.monotonic(), self._batches[0].after
+            events = await self._reread(through)
+        self._reread_seconds = time.monotonic() - began
+        self._frames_reread = self._frames_reread + 1 if self.cursor < through else 0
+        return events
+
     async def _reread(self, through: int) -> list[pb.Event]:
         """Reads one frame of missed events from the log."""
         records = await self._feeds.log.read(self.key, self.cursor, FRAME_BYTES, plans=False)
@@ -170,10 +186,8 @@ class Feed:
             raise self.key.missing()
         events: list[pb.Event] = []
         size = 0
-        for number, record in enumerate(records, 1):
+        for record in records:
             if record.event.sequence <= through and size < FRAME_BYTES:
-                if number % EVENTS_PER_TURN == 0:
-                    await asyncio.sleep(0.001)
                 events.append(await long_work.run(partial(for_readers, record.event)))
                 size += events[-1].ByteSize()
                 if record.event.HasField("model_call_ended"):
@@ -198,6 +212,11 @@ class Feeds:
         self.drafts: dict[str, Callable[[], EventBatch]] = {}
         """For each session whose model is streaming: the text so far."""
         self.shared = None if log.database.bus is None else SharedPreviews(log.database.bus, self)
+        self._busy_until = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return time.monotonic() < self._busy_until
 
     def open(self, key: SessionRef, cursor: int = 0, user: str = "") -> Feed:
         """A feed of what happens from now on. To get earlier events too, offer it the session's newest sequence."""
@@ -215,6 +234,7 @@ class Feeds:
 
         With `tick_ms`, a reader that waits is left to wait until that tick, or until something else wakes it.
         """
+        self._busy_until = time.monotonic() + BUSY_SECONDS
         for feed in self.by_session.get(session_id, ()):
             feed.offer(batch, tick_ms)
         if self.shared is not None and batch.events and not batch.events[0].sequence:
