@@ -171,7 +171,8 @@ class Feed:
 
     async def _catch_up(self) -> list[pb.Event]:
         if self._frames_reread >= PROMPT_FRAMES and self._feeds.is_busy:
-            await asyncio.sleep(min(PAUSE_PER_WORK * self._reread_seconds, MAX_PAUSE_SECONDS))
+            async with self._feeds.pausing.slot(self._reader):
+                await asyncio.sleep(min(PAUSE_PER_WORK * self._reread_seconds, MAX_PAUSE_SECONDS))
         async with self._feeds.rereading.slot(self._reader):
             began, through = time.monotonic(), self._batches[0].after
             events = await self._reread(through)
@@ -208,6 +209,8 @@ class Feeds:
         self.closed = False
         self.ticker = Ticker()
         self.rereading = Pool(MAX_REREADS)
+        self.pausing = Pool(1)
+        """Replays pause in turn, so that many take no more of the server than one."""
         self.by_session: dict[str, set[Feed]] = {}
         self.drafts: dict[str, Callable[[], EventBatch]] = {}
         """For each session whose model is streaming: the text so far."""
