@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from statistics import median, quantiles
 from typing import TypeVar
+from urllib.parse import SplitResult, urlsplit
 
 import uvloop
 
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 STAMPS: list[float] = []
 SUMS = count()
 PACED_RUN_SECONDS = 10
-"""Ten replies of 50 deltas, 20 ms apart."""
+"""Ten replies of 50 deltas, 20 ms apart, if the model server's timers were never late."""
 
 
 def spread(seconds: Sequence[float]) -> str:
@@ -68,9 +69,29 @@ async def _paced_at_once(runs: int) -> tuple[float, float]:
             return max(work.result().run_seconds), peak
 
 
+async def _model_alone(runs: int) -> float:
+    """The seconds that the model server takes for as many runs' replies, with a caller that does nothing else."""
+
+    async def replies(url: SplitResult) -> float:
+        reader, writer = await asyncio.open_connection(url.hostname, url.port)
+        began = time.perf_counter()
+        for _ in range(rig.STEPS):
+            writer.write(b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: 0\r\n\r\n")
+            await reader.readuntil(b"\r\n0\r\n\r\n")
+        writer.close()
+        return time.perf_counter() - began
+
+    with rig.model_server("--gap-ms", "20") as url:
+        return max(await asyncio.gather(*(replies(urlsplit(url)) for _ in range(runs))))
+
+
 async def keeping_pace() -> str:
-    seconds = median([(await _paced_at_once(300))[0] for _ in range(5)])
-    return f"300 paced runs at once: {seconds:.1f} s, {seconds / PACED_RUN_SECONDS:.2f} times the model's own time"
+    rounds = [((await _paced_at_once(300))[0], await _model_alone(300)) for _ in range(5)]
+    ours, alone = map(median, zip(*rounds, strict=True))
+    return (
+        f"300 paced runs at once: {ours:.1f} s, {ours / alone:.2f} times the {alone:.1f} s of the model server alone, "
+        f"and {ours / PACED_RUN_SECONDS:.2f} times its nominal {PACED_RUN_SECONDS} s"
+    )
 
 
 async def concurrent() -> str:

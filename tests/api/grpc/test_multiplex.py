@@ -16,6 +16,7 @@ from turnwire import v1 as pb
 from turnwire._wire import path_of
 from turnwire.testing import Gate, Reply
 from turnwire.v1.multiplex_service_pb2_grpc import MultiplexServiceStub
+from turnwire_server.api.grpc import multiplex
 from turnwire_server.api.grpc.multiplex import FRAME_BYTES, WINDOW_BYTES
 from turnwire_server.commands import live_runs
 from turnwire_server.config import load_config
@@ -137,6 +138,29 @@ async def test_a_run_and_a_watch_that_are_not_read_get_their_window_and_delay_no
     async with service.client.watch(run.session_id) as unread:
         await anext(unread)
         assert [event for event in events if event.sequence] == await replay(service.client, run.session_id)
+
+
+async def test_text_that_streams_to_a_run_that_is_not_read_stops_at_its_window(serve, model, monkeypatch):
+    monkeypatch.setattr(multiplex, "WINDOW_BYTES", 2000)
+    service, text, gate = await serve(), "word " * 200, Gate()
+    model.script = lambda request: Reply(text, delay=0.001, hold=gate)
+
+    def shown(rpc_id):
+        frames = map(pb.RunResponse.FromString, stream.responses[rpc_id])
+        return "".join(event.text_delta.text for frame in frames for event in frame.events)
+
+    async with raw_stream(service) as stream:
+        start = pb.RunRequest(start={"input": blocks("go"), "merge_deltas_ms": 0, "request_id": "once"})
+        await stream.send(begin(1, start))
+        await stream.read_until(lambda: shown(1))
+        await stream.send(begin(2, start))
+        await stream.read_until(lambda: shown(2) == text, taking=[2])
+        assert stream.bytes[1] - len(stream.responses[1][-1]) < 2000
+
+        gate.open()
+        await stream.send({"id": 1, "taken_bytes": stream.bytes[1]})
+        assert await stream.finish(1) == [""]
+    assert shown(1) == text
 
 
 @pytest.mark.slow
