@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from turnwire_server.expressions import syntax
-from turnwire_server.util import cpu
+from turnwire_server.util.garbage import collection_put_off
 
 if TYPE_CHECKING:
     import cel
@@ -77,12 +77,12 @@ class _Calls:
         self.given = given
         self.causes: list[str] = []
         self._seconds = seconds
-        self._deadline = cpu.seconds() + seconds
+        self._deadline = time.thread_time() + seconds
         self._earliest = time.monotonic() + seconds  # This clock needs no system call.
 
     def call(self, name: str, *arguments: object) -> Any:
         try:
-            if time.monotonic() > self._earliest and cpu.seconds() > self._deadline:
+            if time.monotonic() > self._earliest and time.thread_time() > self._deadline:
                 raise Unanswerable(f"it ran for over {self._seconds:g} s")
             return (self.given.get(name) or self._fixed[name])(*arguments)
         except Unanswerable as error:
@@ -110,6 +110,7 @@ class Expression:
             {}, {alias: partial(self._calls.call, name) for name, alias in aliases.items() if alias in called}
         )
 
+    @collection_put_off()
     def evaluate(self, variables: dict[str, Any], seconds: float, given: Functions | None = None) -> Any:
         """Its value, within so many seconds of CPU. Raises `ExpressionError`."""
         self._calls.begin(given or {}, seconds)

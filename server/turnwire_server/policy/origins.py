@@ -1,5 +1,6 @@
 """Where each value of a call's arguments first appears in its conversation, for whoever approves it."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,7 +10,6 @@ from turnwire_server.expressions import exact
 from turnwire_server.policy import whole_words
 from turnwire_server.session.content import clip
 from turnwire_server.session.record_pb2 import Passage
-from turnwire_server.util import cpu
 
 MAX_VALUES = 32
 MAX_SECONDS = 3
@@ -29,20 +29,20 @@ class OriginSearch:
 
     def add(self, passages: Iterable[Passage]) -> None:
         """Raises TimeoutError."""
-        deadline = cpu.seconds() + self._seconds_left
+        deadline = time.thread_time() + self._seconds_left
         for passage in passages:
             text = whole_words.folded("\0".join(map(_unescaped, passage.texts)))
             is_users = passage.author == Passage.AUTHOR_USER
             for spellings, origin in self._found.items():
                 if (is_users or not origin.source) and any(each in text for each in spellings):
-                    if cpu.seconds() > deadline:
+                    if time.thread_time() > deadline:
                         raise TimeoutError
                     if is_users and whole_words.is_typed_in(passage, spellings):
                         origin.user_said = True
                         origin.source = origin.source or pb.VALUE_SOURCE_USER
                     elif not is_users and any(whole_words.has_whole(text, each) for each in spellings):
                         _note_first_place(origin, passage)
-        self._seconds_left = deadline - cpu.seconds()
+        self._seconds_left = deadline - time.thread_time()
 
     def origins(self, *, is_complete: bool) -> dict[str, list[pb.ValueOrigin]]:
         """By each call's arguments. A search that was cut short cannot say that a value is nowhere."""

@@ -1,11 +1,11 @@
 """Bounds the CPU time that `redact` may take on one request or result."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from turnwire_server.schemas import patterns
-from turnwire_server.util import cpu
 
 SECONDS = 15
 PATTERN_SECONDS = 0.1
@@ -19,7 +19,7 @@ class TooSlow(Exception):
 
 @contextmanager
 def limited(pattern_seconds: float = PATTERN_SECONDS) -> Iterator[None]:
-    token = _deadline.set(cpu.seconds() + SECONDS)
+    token = _deadline.set(time.thread_time() + SECONDS)
     try:
         with patterns.allowing(pattern_seconds):
             yield
@@ -28,5 +28,5 @@ def limited(pattern_seconds: float = PATTERN_SECONDS) -> Iterator[None]:
 
 
 def check_time() -> None:
-    if cpu.seconds() > _deadline.get():
+    if time.thread_time() > _deadline.get():
         raise TooSlow(f"`redact` takes over {SECONDS} s on it")

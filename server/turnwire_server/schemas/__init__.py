@@ -16,7 +16,7 @@ from turnwire_server.schemas.cost import SchemaCost
 from turnwire_server.schemas.errors import ROOT_URI, Explanation, Problem
 from turnwire_server.schemas.json_pointers import at_pointer
 from turnwire_server.schemas.openapi import as_json_schema
-from turnwire_server.util import cpu
+from turnwire_server.util.garbage import collection_put_off
 
 MAX_SCHEMA_BYTES = 256 << 10
 SMALL_SCHEMA_BYTES = 8 << 10
@@ -126,9 +126,10 @@ class CompiledSchema:
                     return False
         return True
 
+    @collection_put_off()
     def _explain(self, value: object, earned: float) -> list[Problem]:
         now = time.monotonic()
-        started = cpu.seconds()
+        started = time.thread_time()
         is_brief = (self._within_share_at - now) * SHARE_OF_CPU > BURST_SECONDS
         seconds = (BRIEF_EXPLANATION_SECONDS if is_brief else EXPLANATION_SECONDS) + earned
         draft = type(self._validator)
@@ -136,7 +137,7 @@ class CompiledSchema:
         validator_of = partial(draft, registry=registry, **self._options)
         problems = Explanation(self._schema, validator_of, seconds).problems(value)
         if not is_brief:
-            self._within_share_at = max(now, self._within_share_at) + (cpu.seconds() - started) / SHARE_OF_CPU
+            self._within_share_at = max(now, self._within_share_at) + (time.thread_time() - started) / SHARE_OF_CPU
         return problems
 
 

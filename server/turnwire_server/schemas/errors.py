@@ -4,6 +4,7 @@ The validator's own list of errors tries every branch of every union at every de
 memory. This asks it only whether a part is valid, goes down into the parts that are not, and visits each once.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -14,7 +15,6 @@ import jsonschema_rs
 from turnwire_server.schemas import patterns
 from turnwire_server.schemas.cost import Schema
 from turnwire_server.schemas.json_pointers import at_pointer, below
-from turnwire_server.util import cpu
 
 MAX_PROBLEMS = 5
 ROOT_URI = "https://schema.invalid/root"
@@ -44,7 +44,7 @@ class Explanation:
     def __init__(self, root: Schema, build: Callable[[Schema], jsonschema_rs.Validator], seconds: float) -> None:
         self._root = root
         self._build = build
-        self._deadline = cpu.seconds() + seconds
+        self._deadline = time.thread_time() + seconds
         self._validators: dict[str, jsonschema_rs.Validator] = {}
         self._own_validators: dict[str, jsonschema_rs.Validator] = {}
         self._known: dict[tuple[str, int], list[Problem]] = {}
@@ -124,7 +124,7 @@ class Explanation:
         return self._validators[pointer].is_valid(value)
 
     def _check_time(self) -> None:
-        if cpu.seconds() > self._deadline:
+        if time.thread_time() > self._deadline:
             raise TimeoutError
 
 

@@ -4,6 +4,7 @@ The validator's own engine has no deadline, and can take megabytes to compile on
 """
 
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from turnwire_server.util import cpu
+from turnwire_server.util.garbage import collection_put_off
 
 if TYPE_CHECKING:
     import regex
@@ -76,6 +77,7 @@ def spans(pattern: str, text: str) -> list[tuple[int, int]] | None:
     return _within_allowance(pattern, SECONDS_PER_STRING + SECONDS_PER_SEARCHED_CHARACTER * len(text), search)
 
 
+@collection_put_off()
 def _within_allowance(
     pattern: str, earned: float, search: "Callable[[regex.Pattern[str], float], Found]"
 ) -> Found | None:
@@ -86,7 +88,7 @@ def _within_allowance(
     allowance.seconds += earned
     # The engine's timeout also counts the time of other threads, so it may give up while some is left.
     while allowance.seconds > 0:
-        started = cpu.seconds()
+        started = time.thread_time()
         try:
             return search(compiled, allowance.seconds)
         except TimeoutError:
@@ -94,7 +96,7 @@ def _within_allowance(
         except MemoryError:
             break
         finally:
-            allowance.seconds -= cpu.seconds() - started
+            allowance.seconds -= time.thread_time() - started
     allowance.spent_on = pattern
     return None
 

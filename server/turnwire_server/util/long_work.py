@@ -5,10 +5,9 @@ helps is a pause before the next, in which other runs can take whole steps. So n
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import TypeVar
-
-from turnwire_server.util import cpu
 
 LONG_CPU_SECONDS = 0.02
 MAX_PAUSE_SECONDS = 0.25
@@ -24,5 +23,5 @@ async def run(work: Callable[[], Result], *, on_thread: bool = False) -> Result:
 
 
 def _timed(work: Callable[[], Result]) -> tuple[Result, float]:
-    began = cpu.seconds()
-    return work(), cpu.seconds() - began
+    began = time.thread_time()
+    return work(), time.thread_time() - began

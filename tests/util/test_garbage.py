@@ -15,9 +15,13 @@ class SlowToCollect:
 
 
 def test_a_long_garbage_collection_is_not_held_against_a_rule():
-    def user_said(_):
-        SlowToCollect()
-        gc.collect(0)
-        return True
+    def user_said(text):
+        if text == "a":
+            SlowToCollect()
+        return bool([[] for _ in range(2 * gc.get_threshold()[0])])
 
-    assert Requirement("user_said('a') && user_said('b')").evaluate({}, {"user_said": user_said}) is True
+    requirement = Requirement("user_said('a') && user_said('b')")
+    gc.collect(0)
+    assert requirement.evaluate({}, {"user_said": user_said}) is True
+    assert gc.isenabled()
+    gc.collect(0)
