@@ -1,6 +1,7 @@
 """Reads the body of a streamed response, as seldom as its listener allows."""
 
 import asyncio
+import socket
 from collections.abc import Callable
 
 import aiohttp
@@ -18,14 +19,20 @@ class BodyReader:
     The end of the body is read at once, unless the listener has paused the connection.
     """
 
-    def __init__(self, response: aiohttp.ClientResponse, take: Callable[[bytes], bool], listener: Listener) -> None:
-        self._response = response
-        self._content = response.content
+    def __init__(
+        self,
+        content: aiohttp.StreamReader,
+        source: socket.socket | None,
+        take: Callable[[bytes], bool],
+        listener: Listener,
+    ) -> None:
+        self._content = content
+        self._source = source
         self._take = take
         self._listener = listener
         self._woken = asyncio.Event()
         self._error: Exception | None = None
-        self._paused: asyncio.Transport | None = None
+        self._is_paused = False
         self._was_paused = False
         """At any time since the last tick."""
 
@@ -57,18 +64,26 @@ class BodyReader:
         loop.call_soon(loop.call_soon, self._woken.set)
 
     def pause(self) -> None:
-        # Once the whole body has come, the response has no connection: it may already serve another request.
-        if (connection := self._response.connection) is not None and connection.transport is not None:
-            self._was_paused = True
-            self._paused = connection.transport
-            self._paused.pause_reading()
+        """Pausing the transport would still wake the loop once for each socket, and does not reach through TLS."""
+        if self._source is not None:
+            self._is_paused = self._was_paused = True
+            self._wake_at(TRICKLE_BYTES)
 
     def resume(self) -> None:
-        if self._paused is not None and not self._paused.is_closing():
-            self._paused.resume_reading()
-        self._paused = None
+        if self._is_paused:
+            self._is_paused = False
+            self._wake_at(1)
+
+    def _wake_at(self, unread_bytes: int) -> None:
+        if self._source is not None:
+            try:
+                self._source.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, unread_bytes)
+            except OSError:  # It has been closed.
+                self._source = None
 
     def _on_end(self) -> None:
+        self.resume()
+        self._source = None  # It may now serve another request.
         if not self._was_paused:
             self._woken.set()
 

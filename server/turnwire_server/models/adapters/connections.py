@@ -1,9 +1,11 @@
 """The server's pool of connections to providers, and the proxy that the environment names for each of them."""
 
 import os
+import socket
 import ssl
 import urllib.request
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import aiohttp
 import certifi
@@ -18,6 +20,9 @@ KEEP_ALIVE_SECONDS = 60
 class Connections:
     """The one pool of connections. It is made when first needed, since loading certificates is slow."""
 
+    def __init__(self) -> None:
+        self._sockets: WeakValueDictionary[int, socket.socket] = WeakValueDictionary()
+
     @cached_property
     def trusted(self) -> ssl.SSLContext:
         """The certificates of `SSL_CERT_FILE` or `SSL_CERT_DIR`, or else the usual public ones."""
@@ -31,11 +36,21 @@ class Connections:
 
     @cached_property
     def session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=self.trusted),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
+        connector = aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=self.trusted, socket_factory=self._new_socket
         )
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False)
+
+    def socket_of(self, response: aiohttp.ClientResponse) -> socket.socket | None:
+        """None once the whole body has come. uvloop's own stand-in for a socket opens a new one for each option."""
+        transport = response.connection and response.connection.transport
+        stand_in = transport and transport.get_extra_info("socket")
+        return self._sockets.get(stand_in.fileno()) if stand_in else None
+
+    def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        new = socket.socket(*address[:3])
+        self._sockets[new.fileno()] = new
+        return new
 
     async def close(self) -> None:
         if session := vars(self).pop("session", None):

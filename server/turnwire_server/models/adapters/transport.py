@@ -66,7 +66,8 @@ class Endpoint:
                         if response.status >= 300:
                             self._kept_alive += 1
                             raise await self._refusal(response)
-                        await BodyReader(response, partial(_feed, parser, watchdog), parser.listener).read()
+                        source, take = self._connections.socket_of(response), partial(_feed, parser, watchdog)
+                        await BodyReader(response.content, source, take, parser.listener).read()
                         self._kept_alive += 1
                 finally:
                     watchdog.stop()
