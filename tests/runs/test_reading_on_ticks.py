@@ -1,13 +1,18 @@
 """A provider's tokens are parsed once a tick. No text may be lost or left behind."""
 
 import asyncio
+import socket
+import ssl
+from contextlib import closing
 
 import pytest
+import trustme
 
 from turnwire import v1 as pb
 from turnwire.testing import Gate, Reply
 from turnwire_server.live import previews
-from turnwire_server.models.adapters.body import BodyReader
+from turnwire_server.models.adapters.body import TRICKLE_BYTES, BodyReader
+from turnwire_server.models.adapters.connections import Connections
 
 TEXT = "one word after another " * 8
 
@@ -46,3 +51,49 @@ async def test_all_text_comes_before_the_reply_ends_and_an_abort_keeps_it(
     assert (await aborted.result()).text == TEXT
     gate.open()
     assert [(await run.result()).text for run in others] == [TEXT] * len(others)
+
+
+class Pausing:
+    """A listener whose tick comes only when the test says."""
+
+    def __init__(self):
+        self.paused = asyncio.Event()
+
+    def read_on_ticks(self, reader):
+        if reader:
+            reader.pause()
+            self.paused.set()
+        return True
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+async def test_a_connection_whose_body_ends_while_it_is_paused_serves_the_next_request(scheme):
+    listener, connections, heard = Pausing(), Connections(), []
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(connections.trusted)
+    rest = b"b" * TRICKLE_BYTES
+
+    async def answer(reader, writer):
+        with closing(writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\na" % (1 + len(rest)))
+            await listener.paused.wait()
+            writer.write(rest)
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\nnext")
+            await reader.read()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", ssl=tls if scheme == "https" else None) as server:
+        url = f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        async with connections.session.get(url) as response:
+            source = connections.socket_of(response)
+            reader = BodyReader(response.content, source, lambda chunk: not heard.append(chunk), listener)
+            reading = asyncio.create_task(reader.read())
+            await response.content.wait_eof()
+            assert source.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) == 1
+            reader.catch_up()
+            await reading
+        async with connections.session.get(url) as response:
+            assert (b"".join(heard), await response.read()) == (b"a" + rest, b"next")
+        await connections.close()
