@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from grpc import StatusCode
 from starlette.requests import Request
@@ -17,22 +18,35 @@ from turnwire_server.api.http.console.pages import health, inbox, rehearsal, run
 from turnwire_server.api.http.console.rendering import render
 from turnwire_server.api.http.console.visit import Page, Visit
 from turnwire_server.api.http.responses import status_of
+from turnwire_server.policy.caller import Caller
 from turnwire_server.util.errors import Refused
 
-MakePage = Callable[[Visit], Awaitable[Page]]
-PAGES: dict[str, tuple[str, MakePage]] = {
-    "/": ("inbox", inbox.inbox),
-    "/console/runs": ("runs", runs.run_list),
-    "/console/runs/{run_id}": ("runs", runs.run),
-    "/console/runs/{run_id}/request": ("runs", runs.model_request),
-    "/console/sessions": ("sessions", sessions.session_list),
-    "/console/sessions/{session_id}": ("sessions", sessions.session),
-    "/console/spending": ("spending", spending.spending),
-    "/console/rehearsal": ("runs", rehearsal.rehearsal),
-    "/console/health": ("health", health.health),
-    "/console/chat": ("chat", sessions.chat),
-}
-"""By path: the section of the menu that a page belongs to, and what makes it."""
+
+class Address(NamedTuple):
+    """A page's place in the console. The first of a section that a visitor may open is its entry in their menu."""
+
+    path: str
+    section: str
+    make: Callable[[Visit], Awaitable[Page]]
+    scopes: tuple[str, ...]
+    """Any of these opens it, and "admin read" means both. It only hides links: the RPCs are what refuse."""
+
+    def is_open_to(self, caller: Caller) -> bool:
+        return any(caller.scopes.issuperset(each.split()) for each in self.scopes)
+
+
+PAGES = (
+    Address("/", "inbox", inbox.inbox, ("read", "approve", "admin")),
+    Address("/console/runs", "runs", runs.run_list, ("read", "admin")),
+    Address("/console/runs/{run_id}", "runs", runs.run, ("read",)),
+    Address("/console/runs/{run_id}/request", "runs", runs.model_request, ("read",)),
+    Address("/console/rehearsal", "runs", rehearsal.rehearsal, ("admin read",)),
+    Address("/console/sessions", "sessions", sessions.session_list, ("read",)),
+    Address("/console/sessions/{session_id}", "sessions", sessions.session, ("read", "approve")),
+    Address("/console/spending", "spending", spending.spending, ("read", "admin")),
+    Address("/console/health", "health", health.health, ("admin",)),
+    Address("/console/chat", "chat", sessions.chat, ("read run",)),
+)
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -43,21 +57,21 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 def console_routes(api: Api, authenticator: Authenticator) -> Iterator[Route]:
     """The routes `/` and `/console/...`."""
-    for path, (section, make) in PAGES.items():
-        yield Route(path, partial(_serve, api, authenticator, section, make))
+    for address in PAGES:
+        yield Route(address.path, partial(_serve, api, authenticator, address))
     for file in Path(__file__).with_name("static").iterdir():
         if media_type := _MEDIA_TYPES.get(file.suffix):
             response = Response(file.read_bytes(), media_type=media_type)
             yield Route(f"/console/static/{file.name}", response, methods=["GET"])
 
 
-async def _serve(api: Api, authenticator: Authenticator, section: str, make: MakePage, request: Request) -> Response:
-    shared: dict[str, object] = {"section": section, "visit": None, "waiting": None}
+async def _serve(api: Api, authenticator: Authenticator, address: Address, request: Request) -> Response:
+    shared: dict[str, object] = {"section": address.section, "visit": None, "waiting": None}
     status = 200
     try:
         visit = Visit(api, await caller_of(request, authenticator), request)
-        shared |= {"visit": visit, "waiting": await inbox.Waiting.read(visit)}
-        page = await make(visit)
+        shared |= {"visit": visit, "waiting": await inbox.Waiting.read(visit)} | _ways_open_to(visit.caller)
+        page = await address.make(visit)
     except Refused as refusal:
         status = status_of(refusal)
         template = "sign_in.html" if refusal.code is StatusCode.UNAUTHENTICATED else "refused.html"
@@ -65,3 +79,12 @@ async def _serve(api: Api, authenticator: Authenticator, section: str, make: Mak
     # A long timeline takes long enough to hold up runs.
     html = await asyncio.to_thread(render, page.template, shared | page.values)
     return HTMLResponse(html, status, _HEADERS | ({"www-authenticate": "Bearer"} if status == 401 else {}))
+
+
+def _ways_open_to(caller: Caller) -> dict[str, object]:
+    """The caller's menu, and the paths that page.js takes out of every link."""
+    menu: dict[str, str] = {}
+    for each in PAGES:
+        if each.is_open_to(caller) and "{" not in each.path:
+            menu.setdefault(each.section, each.path)
+    return {"menu": menu, "closed_paths": [each.path for each in PAGES if not each.is_open_to(caller)]}
