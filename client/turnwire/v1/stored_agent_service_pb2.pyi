@@ -283,21 +283,27 @@ class PublishAgentRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    EXPECTED_PUBLISHED_VERSION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The agent."""
     version: _builtins.int
     """The version. It must fit the tenant's policy as that is now."""
+    expected_published_version: _builtins.int
+    """Refuses with ABORTED unless this version, or `version` itself, is the published one. 0 means that none is."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         version: _builtins.int = ...,
+        expected_published_version: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_published_version", b"_expected_published_version", "expected_published_version", b"expected_published_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_published_version", b"_expected_published_version", "expected_published_version", b"expected_published_version", "name", b"name", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__expected_published_version: _TypeAlias = _typing.Literal["expected_published_version"]  # noqa: Y015
+    _WhichOneofArgType__expected_published_version: _TypeAlias = _typing.Literal["_expected_published_version", b"_expected_published_version"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_published_version) -> _WhichOneofReturnType__expected_published_version | None: ...
 
 Global___PublishAgentRequest: _TypeAlias = PublishAgentRequest  # noqa: Y015
 

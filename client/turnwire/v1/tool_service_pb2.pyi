@@ -938,6 +938,10 @@ class ListEffectsRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    SINCE_TIME_FIELD_NUMBER: _builtins.int
+    BEFORE_TIME_FIELD_NUMBER: _builtins.int
     tool_name: _builtins.str
     """Only this tool's. Optional."""
     session_id: _builtins.str
@@ -946,9 +950,21 @@ class ListEffectsRequest(_message.Message):
     """The most to return. The default and the limit are 100."""
     page_token: _builtins.str
     """From the previous page."""
+    user_key: _builtins.str
+    """Only those of sessions with this user key. Optional."""
+    state: _tool_pb2.EffectState.ValueType
+    """Only those in this state. Optional."""
     @_builtins.property
     def key(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only those with this `once_per` key: a value for each of its paths, in any order. Optional."""
+
+    @_builtins.property
+    def since_time(self) -> _timestamp_pb2.Timestamp:
+        """Only those that were dispatched at this time or later. Optional."""
+
+    @_builtins.property
+    def before_time(self) -> _timestamp_pb2.Timestamp:
+        """Only those that were dispatched before this time. Optional."""
 
     def __init__(
         self,
@@ -958,10 +974,14 @@ class ListEffectsRequest(_message.Message):
         session_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        user_key: _builtins.str = ...,
+        state: _tool_pb2.EffectState.ValueType = ...,
+        since_time: _timestamp_pb2.Timestamp | None = ...,
+        before_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["before_time", b"before_time", "since_time", b"since_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_time", b"before_time", "key", b"key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "since_time", b"since_time", "state", b"state", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -116,8 +116,19 @@ async def put(database: Database, tenant: str, request: pb.PutAgentRequest, new:
     return await database.transact(write)
 
 
-async def publish(database: Database, tenant: str, name: str, number: int, by: str, now: float) -> pb.AgentVersion:
+async def publish(
+    database: Database, tenant: str, request: pb.PublishAgentRequest, by: str, now: float
+) -> pb.AgentVersion:
+    name, number = request.name, request.version
+
     async def write(connection: Connection) -> pb.AgentVersion:
+        if request.HasField("expected_published_version"):
+            await _lock(connection, tenant, name)
+            published = await published_number(connection, tenant, name) or 0
+            if published not in (request.expected_published_version, number):
+                found = f"version {published}" if published else "no version"
+                problem = f"{name!r} has changed, and {found} is now published; look again"
+                raise Refused(StatusCode.ABORTED, "STALE_VERSION", problem, "expected_published_version")
         await _publish(connection, tenant, name, number, by, now)
         await _check_count(connection, tenant)
         return await get(connection.execute, tenant, name, number)

@@ -531,9 +531,11 @@ type PublishAgentRequest struct {
 	// The agent.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The version. It must fit the tenant's policy as that is now.
-	Version       int32 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Version int32 `protobuf:"varint,2,opt,name=version,proto3" json:"version,omitempty"`
+	// Refuses with ABORTED unless this version, or `version` itself, is the published one. 0 means that none is.
+	ExpectedPublishedVersion *int32 `protobuf:"varint,3,opt,name=expected_published_version,json=expectedPublishedVersion,proto3,oneof" json:"expected_published_version,omitempty"`
+	unknownFields            protoimpl.UnknownFields
+	sizeCache                protoimpl.SizeCache
 }
 
 func (x *PublishAgentRequest) Reset() {
@@ -576,6 +578,13 @@ func (x *PublishAgentRequest) GetName() string {
 func (x *PublishAgentRequest) GetVersion() int32 {
 	if x != nil {
 		return x.Version
+	}
+	return 0
+}
+
+func (x *PublishAgentRequest) GetExpectedPublishedVersion() int32 {
+	if x != nil && x.ExpectedPublishedVersion != nil {
+		return *x.ExpectedPublishedVersion
 	}
 	return 0
 }
@@ -754,10 +763,12 @@ const file_turnwire_v1_stored_agent_service_proto_rawDesc = "" +
 	"page_token\x18\x03 \x01(\tR\tpageToken\"z\n" +
 	"\x19ListAgentVersionsResponse\x125\n" +
 	"\bversions\x18\x01 \x03(\v2\x19.turnwire.v1.AgentVersionR\bversions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"C\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa5\x01\n" +
 	"\x13PublishAgentRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x05R\aversion\"K\n" +
+	"\aversion\x18\x02 \x01(\x05R\aversion\x12A\n" +
+	"\x1aexpected_published_version\x18\x03 \x01(\x05H\x00R\x18expectedPublishedVersion\x88\x01\x01B\x1d\n" +
+	"\x1b_expected_published_version\"K\n" +
 	"\x14PublishAgentResponse\x123\n" +
 	"\aversion\x18\x01 \x01(\v2\x19.turnwire.v1.AgentVersionR\aversion\")\n" +
 	"\x13ArchiveAgentRequest\x12\x12\n" +
@@ -831,6 +842,7 @@ func file_turnwire_v1_stored_agent_service_proto_init() {
 	}
 	file_turnwire_v1_agent_proto_init()
 	file_turnwire_v1_stored_agent_service_proto_msgTypes[1].OneofWrappers = []any{}
+	file_turnwire_v1_stored_agent_service_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

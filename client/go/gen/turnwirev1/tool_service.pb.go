@@ -1742,7 +1742,15 @@ type ListEffectsRequest struct {
 	// The most to return. The default and the limit are 100.
 	PageSize int32 `protobuf:"varint,4,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// From the previous page.
-	PageToken     string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Only those of sessions with this user key. Optional.
+	UserKey string `protobuf:"bytes,6,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// Only those in this state. Optional.
+	State EffectState `protobuf:"varint,7,opt,name=state,proto3,enum=turnwire.v1.EffectState" json:"state,omitempty"`
+	// Only those that were dispatched at this time or later. Optional.
+	SinceTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=since_time,json=sinceTime,proto3" json:"since_time,omitempty"`
+	// Only those that were dispatched before this time. Optional.
+	BeforeTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=before_time,json=beforeTime,proto3" json:"before_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1810,6 +1818,34 @@ func (x *ListEffectsRequest) GetPageToken() string {
 		return x.PageToken
 	}
 	return ""
+}
+
+func (x *ListEffectsRequest) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
+func (x *ListEffectsRequest) GetState() EffectState {
+	if x != nil {
+		return x.State
+	}
+	return EffectState_EFFECT_STATE_UNSPECIFIED
+}
+
+func (x *ListEffectsRequest) GetSinceTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SinceTime
+	}
+	return nil
+}
+
+func (x *ListEffectsRequest) GetBeforeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.BeforeTime
+	}
+	return nil
 }
 
 // A page of effects.
@@ -2272,7 +2308,7 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"\x06result\x18\x03 \x01(\v2\x17.turnwire.v1.ToolResultR\x06result\x12.\n" +
 	"\areceipt\x18\x04 \x01(\v2\x14.turnwire.v1.ReceiptR\areceipt\x12B\n" +
 	"\x11pending_approvals\x18\x05 \x03(\v2\x15.turnwire.v1.ApprovalR\x10pendingApprovals\x12=\n" +
-	"\rpending_calls\x18\x06 \x03(\v2\x18.turnwire.v1.PendingCallR\fpendingCalls\"\x9e\x01\n" +
+	"\rpending_calls\x18\x06 \x03(\v2\x18.turnwire.v1.PendingCallR\fpendingCalls\"\xe1\x02\n" +
 	"\x12ListEffectsRequest\x12\x1b\n" +
 	"\ttool_name\x18\x01 \x01(\tR\btoolName\x12\x10\n" +
 	"\x03key\x18\x02 \x03(\tR\x03key\x12\x1d\n" +
@@ -2280,7 +2316,13 @@ const file_turnwire_v1_tool_service_proto_rawDesc = "" +
 	"session_id\x18\x03 \x01(\tR\tsessionId\x12\x1b\n" +
 	"\tpage_size\x18\x04 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x05 \x01(\tR\tpageToken\"l\n" +
+	"page_token\x18\x05 \x01(\tR\tpageToken\x12\x19\n" +
+	"\buser_key\x18\x06 \x01(\tR\auserKey\x12.\n" +
+	"\x05state\x18\a \x01(\x0e2\x18.turnwire.v1.EffectStateR\x05state\x129\n" +
+	"\n" +
+	"since_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\tsinceTime\x12;\n" +
+	"\vbefore_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"beforeTime\"l\n" +
 	"\x13ListEffectsResponse\x12-\n" +
 	"\aeffects\x18\x01 \x03(\v2\x13.turnwire.v1.EffectR\aeffects\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"e\n" +
@@ -2375,8 +2417,9 @@ var file_turnwire_v1_tool_service_proto_goTypes = []any{
 	(*Receipt)(nil),               // 35: turnwire.v1.Receipt
 	(*Approval)(nil),              // 36: turnwire.v1.Approval
 	(*PendingCall)(nil),           // 37: turnwire.v1.PendingCall
-	(*Effect)(nil),                // 38: turnwire.v1.Effect
+	(EffectState)(0),              // 38: turnwire.v1.EffectState
 	(*timestamppb.Timestamp)(nil), // 39: google.protobuf.Timestamp
+	(*Effect)(nil),                // 40: turnwire.v1.Effect
 }
 var file_turnwire_v1_tool_service_proto_depIdxs = []int32{
 	2,  // 0: turnwire.v1.HostRequest.hello:type_name -> turnwire.v1.Hello
@@ -2412,24 +2455,27 @@ var file_turnwire_v1_tool_service_proto_depIdxs = []int32{
 	35, // 30: turnwire.v1.InvokeResponse.receipt:type_name -> turnwire.v1.Receipt
 	36, // 31: turnwire.v1.InvokeResponse.pending_approvals:type_name -> turnwire.v1.Approval
 	37, // 32: turnwire.v1.InvokeResponse.pending_calls:type_name -> turnwire.v1.PendingCall
-	38, // 33: turnwire.v1.ListEffectsResponse.effects:type_name -> turnwire.v1.Effect
-	23, // 34: turnwire.v1.ListAuditResponse.entries:type_name -> turnwire.v1.AuditEntry
-	39, // 35: turnwire.v1.AuditEntry.time:type_name -> google.protobuf.Timestamp
-	1,  // 36: turnwire.v1.ToolService.Host:input_type -> turnwire.v1.HostRequest
-	15, // 37: turnwire.v1.ToolService.ListTools:input_type -> turnwire.v1.ListToolsRequest
-	17, // 38: turnwire.v1.ToolService.Invoke:input_type -> turnwire.v1.InvokeRequest
-	21, // 39: turnwire.v1.ToolService.ListAudit:input_type -> turnwire.v1.ListAuditRequest
-	19, // 40: turnwire.v1.ToolService.ListEffects:input_type -> turnwire.v1.ListEffectsRequest
-	11, // 41: turnwire.v1.ToolService.Host:output_type -> turnwire.v1.HostResponse
-	16, // 42: turnwire.v1.ToolService.ListTools:output_type -> turnwire.v1.ListToolsResponse
-	18, // 43: turnwire.v1.ToolService.Invoke:output_type -> turnwire.v1.InvokeResponse
-	22, // 44: turnwire.v1.ToolService.ListAudit:output_type -> turnwire.v1.ListAuditResponse
-	20, // 45: turnwire.v1.ToolService.ListEffects:output_type -> turnwire.v1.ListEffectsResponse
-	41, // [41:46] is the sub-list for method output_type
-	36, // [36:41] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	38, // 33: turnwire.v1.ListEffectsRequest.state:type_name -> turnwire.v1.EffectState
+	39, // 34: turnwire.v1.ListEffectsRequest.since_time:type_name -> google.protobuf.Timestamp
+	39, // 35: turnwire.v1.ListEffectsRequest.before_time:type_name -> google.protobuf.Timestamp
+	40, // 36: turnwire.v1.ListEffectsResponse.effects:type_name -> turnwire.v1.Effect
+	23, // 37: turnwire.v1.ListAuditResponse.entries:type_name -> turnwire.v1.AuditEntry
+	39, // 38: turnwire.v1.AuditEntry.time:type_name -> google.protobuf.Timestamp
+	1,  // 39: turnwire.v1.ToolService.Host:input_type -> turnwire.v1.HostRequest
+	15, // 40: turnwire.v1.ToolService.ListTools:input_type -> turnwire.v1.ListToolsRequest
+	17, // 41: turnwire.v1.ToolService.Invoke:input_type -> turnwire.v1.InvokeRequest
+	21, // 42: turnwire.v1.ToolService.ListAudit:input_type -> turnwire.v1.ListAuditRequest
+	19, // 43: turnwire.v1.ToolService.ListEffects:input_type -> turnwire.v1.ListEffectsRequest
+	11, // 44: turnwire.v1.ToolService.Host:output_type -> turnwire.v1.HostResponse
+	16, // 45: turnwire.v1.ToolService.ListTools:output_type -> turnwire.v1.ListToolsResponse
+	18, // 46: turnwire.v1.ToolService.Invoke:output_type -> turnwire.v1.InvokeResponse
+	22, // 47: turnwire.v1.ToolService.ListAudit:output_type -> turnwire.v1.ListAuditResponse
+	20, // 48: turnwire.v1.ToolService.ListEffects:output_type -> turnwire.v1.ListEffectsResponse
+	44, // [44:49] is the sub-list for method output_type
+	39, // [39:44] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_tool_service_proto_init() }

@@ -59,9 +59,7 @@ class StoredAgentService:
         # A rollback must not wait for an agent that the old version names, and that has been archived since.
         await self.admission.planner.check_stored(caller.tenant, version, with_links=False)
         database, now = self.admission.database, self.admission.journals.clock.now()
-        version = await stored_agents.publish(
-            database, caller.tenant, request.name, request.version, caller.principal, now
-        )
+        version = await stored_agents.publish(database, caller.tenant, request, caller.principal, now)
         return pb.PublishAgentResponse(version=version)
 
     @needs("admin")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session.arguments import MAX_KEY_PARTS, key_value
@@ -14,6 +14,7 @@ from turnwire_server.store import shared_content
 from turnwire_server.store.databases.base import Database, Query, for_ids
 from turnwire_server.store.ledger.marks import key_secret, keyed_digest
 from turnwire_server.store.paging import bad_page_token, page_size
+from turnwire_server.store.reports.run_lists import sort_key_at
 from turnwire_server.util.errors import invalid
 from turnwire_server.util.ids import derived_id
 
@@ -106,6 +107,8 @@ async def record_at(query: Query, session_id: str, sequence: int, *, whole: bool
 async def list_effects(database: Database, tenant: str, request: pb.ListEffectsRequest) -> pb.ListEffectsResponse:
     if request.page_token and not (request.page_token.isascii() and request.page_token.isidentifier()):
         raise bad_page_token()
+    if request.state not in pb.EffectState.values():
+        raise invalid("state", f"{request.state} is not a state of an effect")
     size = min(page_size(request.page_size), MAX_PAGE)
     tests = {
         _HAS_KEY: await _mark_of_key(database, tenant, request.key) if request.key else None,
@@ -113,7 +116,10 @@ async def list_effects(database: Database, tenant: str, request: pb.ListEffectsR
         # With a key or a session, this keeps SQLite from going by the index of all the tenant's effects.
         "tenant || '' = ?" if request.key or request.session_id else "tenant = ?": tenant,
         "tool_name = ?": request.tool_name,
-        "sort_key < ?": request.page_token,
+        "user_key = ?": request.user_key,
+        "state = ?": request.state,
+        "sort_key >= ?": _bound(request, "since_time"),
+        "sort_key < ?": min(filter(None, (request.page_token, _bound(request, "before_time"))), default=""),
     }
     tests = {test: value for test, value in tests.items() if value}
     where = " AND ".join(tests).replace("?", "${}").format(*range(1, len(tests) + 1))
@@ -122,6 +128,11 @@ async def list_effects(database: Database, tenant: str, request: pb.ListEffectsR
     stored = [StoredEffect(*row) for row in rows[:size]]
     effects = [await read(database.query, row) for row in stored]
     return pb.ListEffectsResponse(effects=effects, next_page_token=stored[-1].sort_key if rows[size:] else "")
+
+
+def _bound(request: pb.ListEffectsRequest, field: Literal["since_time", "before_time"]) -> str:
+    time = getattr(request, field)
+    return sort_key_at(time.seconds * 10**6 + time.nanos // 1000) if request.HasField(field) else ""
 
 
 async def _mark_of_key(database: Database, tenant: str, values: Sequence[str]) -> bytes:
