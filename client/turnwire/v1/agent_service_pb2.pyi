@@ -640,6 +640,7 @@ class ListApprovalsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     USER_KEY_FIELD_NUMBER: _builtins.int
+    SOONEST_FIRST_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     page_size: _builtins.int
@@ -648,6 +649,8 @@ class ListApprovalsRequest(_message.Message):
     """From the previous page."""
     user_key: _builtins.str
     """Only those in sessions with this user key. Absent lists all of the tenant's."""
+    soonest_first: _builtins.bool
+    """Those that expire soonest come first, and not the newest."""
     def __init__(
         self,
         *,
@@ -655,10 +658,11 @@ class ListApprovalsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         user_key: _builtins.str | None = ...,
+        soonest_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "soonest_first", b"soonest_first", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
     _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015
@@ -705,6 +709,7 @@ class ListCallsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     USER_KEY_FIELD_NUMBER: _builtins.int
+    SOONEST_FIRST_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     state: _tool_pb2.CallState.ValueType
@@ -715,6 +720,8 @@ class ListCallsRequest(_message.Message):
     """From the previous page."""
     user_key: _builtins.str
     """Only those in sessions with this user key. Absent lists all of the tenant's."""
+    soonest_first: _builtins.bool
+    """Unknown outcomes come first, from the oldest, and then the calls that expire soonest."""
     def __init__(
         self,
         *,
@@ -723,10 +730,11 @@ class ListCallsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         user_key: _builtins.str | None = ...,
+        soonest_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_user_key", b"_user_key", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "soonest_first", b"soonest_first", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__user_key: _TypeAlias = _typing.Literal["user_key"]  # noqa: Y015
     _WhichOneofArgType__user_key: _TypeAlias = _typing.Literal["_user_key", b"_user_key"]  # noqa: Y015

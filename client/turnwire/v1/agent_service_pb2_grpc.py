@@ -139,7 +139,8 @@ class AgentServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """Streams a session's events after a cursor, and then live ones until you cancel.
+        """Streams a session's events after a cursor, and then live ones until you cancel. With `stop_at_end`,
+        the scope `approve` is enough while something in the session waits for that caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -52,7 +52,9 @@ class AgentServiceStub:
     again, give its run_id.
     """
     Watch: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.WatchRequest, _agent_service_pb2.WatchResponse]
-    """Streams a session's events after a cursor, and then live ones until you cancel."""
+    """Streams a session's events after a cursor, and then live ones until you cancel. With `stop_at_end`,
+    the scope `approve` is enough while something in the session waits for that caller.
+    """
     WatchActivity: _grpc.UnaryStreamMultiCallable[_agent_service_pb2.WatchActivityRequest, _agent_service_pb2.WatchActivityResponse]
     """Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
     gap and no repeat, and a session's items keep their order. A cursor that is too old gets
@@ -101,7 +103,9 @@ class AgentServiceAsyncStub(AgentServiceStub):
     again, give its run_id.
     """
     Watch: _aio.UnaryStreamMultiCallable[_agent_service_pb2.WatchRequest, _agent_service_pb2.WatchResponse]  # type: ignore[assignment]
-    """Streams a session's events after a cursor, and then live ones until you cancel."""
+    """Streams a session's events after a cursor, and then live ones until you cancel. With `stop_at_end`,
+    the scope `approve` is enough while something in the session waits for that caller.
+    """
     WatchActivity: _aio.UnaryStreamMultiCallable[_agent_service_pb2.WatchActivityRequest, _agent_service_pb2.WatchActivityResponse]  # type: ignore[assignment]
     """Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
     gap and no repeat, and a session's items keep their order. A cursor that is too old gets
@@ -165,7 +169,9 @@ class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _agent_service_pb2.WatchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_agent_service_pb2.WatchResponse], _abc.AsyncIterator[_agent_service_pb2.WatchResponse]]:
-        """Streams a session's events after a cursor, and then live ones until you cancel."""
+        """Streams a session's events after a cursor, and then live ones until you cancel. With `stop_at_end`,
+        the scope `approve` is enough while something in the session waits for that caller.
+        """
 
     @_abc_1.abstractmethod
     def WatchActivity(

@@ -82,7 +82,7 @@ class SessionServiceServicer:
     """
 
     def GetSession(self, request, context):
-        """Gets one session.
+        """Gets one session. The scope `approve` is enough while something in it waits for that caller.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

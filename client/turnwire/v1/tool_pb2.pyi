@@ -461,6 +461,7 @@ class Approval(_message.Message):
     EARLIER_PREVIEW_FIELD_NUMBER: _builtins.int
     APPROVERS_FIELD_NUMBER: _builtins.int
     EXCLUDED_APPROVER_FIELD_NUMBER: _builtins.int
+    SWITCHED_OFF_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """The id to decide it by."""
     session_id: _builtins.str
@@ -495,6 +496,8 @@ class Approval(_message.Message):
     """If the call was approved under another preview, that one."""
     excluded_approver: _builtins.str
     """The principal that started the run, if a rule keeps it and the run's end user from deciding."""
+    switched_off: _builtins.bool
+    """A kill switch now covers its tool, so the call would be blocked after a yes. Only ListApprovals says so."""
     @_builtins.property
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it turns into a denial."""
@@ -556,10 +559,11 @@ class Approval(_message.Message):
         earlier_preview: _builtins.str = ...,
         approvers: _abc.Iterable[_builtins.str] | None = ...,
         excluded_approver: _builtins.str = ...,
+        switched_off: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approvers", b"approvers", "arguments_json", b"arguments_json", "broken_rules", b"broken_rules", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "earlier_effect_count", b"earlier_effect_count", "earlier_effects", b"earlier_effects", "earlier_preview", b"earlier_preview", "excluded_approver", b"excluded_approver", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "origins", b"origins", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "said_since", b"said_since", "session_id", b"session_id", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approval_id", b"approval_id", "approvers", b"approvers", "arguments_json", b"arguments_json", "broken_rules", b"broken_rules", "call_id", b"call_id", "cause", b"cause", "child_run_id", b"child_run_id", "earlier_effect_count", b"earlier_effect_count", "earlier_effects", b"earlier_effects", "earlier_preview", b"earlier_preview", "excluded_approver", b"excluded_approver", "expire_time", b"expire_time", "intent", b"intent", "label", b"label", "metadata", b"metadata", "origins", b"origins", "preview", b"preview", "reason", b"reason", "run_id", b"run_id", "said_since", b"said_since", "session_id", b"session_id", "switched_off", b"switched_off", "tier", b"tier", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -146,6 +146,11 @@ _THIRD = (
     "ALTER TABLE activity_spans RENAME TO activity_positions",
     "ALTER TABLE registered_toolsets RENAME TO hosted_toolsets",
     "ALTER TABLE user_memories RENAME TO memory_entries",
+    # `due_key` orders what waits by when it expires: see store/waits.py.
+    "ALTER TABLE approvals ADD COLUMN due_key TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE calls ADD COLUMN due_key TEXT NOT NULL DEFAULT ''",
+    "CREATE INDEX approvals_by_due ON approvals (tenant, due_key) WHERE info IS NOT NULL",
+    "CREATE INDEX calls_by_due ON calls (tenant, state, due_key)",
     # What models cost is in `usage_totals`.
     "DELETE FROM counters WHERE name = 'usd'",
     # A conversation has the id of its first session, and its forks and child sessions share that.
@@ -261,6 +266,7 @@ async def migrate(database: Database, *, to: int = FORMAT, only_if_empty: bool =
         if 0 < found < 3 <= to:
             await old_logs.fill_ledger(connection)
             await audit.add_users(connection)
+            await waits.add_due_keys(connection)
 
     await database.transact(upgrade, bulky=True, patient=True)
 

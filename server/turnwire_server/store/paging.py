@@ -1,4 +1,4 @@
-"""Pages of stored messages, newest first, bounded by count and by bytes."""
+"""Pages of stored messages, newest first by default, bounded by count and by bytes."""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,7 +29,14 @@ def number_in(text: str, otherwise: Exception) -> int:
 
 
 async def page(
-    database: Database, table: str, columns: Sequence[str], where: Mapping[str, object], size: int, token: str
+    database: Database,
+    table: str,
+    columns: Sequence[str],
+    where: Mapping[str, object],
+    size: int,
+    token: str,
+    *,
+    ascending: bool = False,
 ) -> tuple[Sequence[Row], str]:
     """Rows of `columns`, whose first is the time-ordered id, followed by `info`.
 
@@ -38,17 +45,18 @@ async def page(
     """
     size = page_size(size)
     order = columns[0]
+    beyond, direction = (f"{order} > ?", "ASC") if ascending else (f"{order} < ?", "DESC")
     tests = {_condition(test, value): value for test, value in where.items() if value is not None}
     if token:
         if not (token.isascii() and token.isidentifier() and "_" in token):
             raise bad_page_token()
-        # A database uses only one upper bound to begin its scan.
-        tests[f"{order} < ?"] = min(token, str(tests.get(f"{order} < ?", token)))
+        # A database uses only one bound to begin its scan.
+        tests[beyond] = (max if ascending else min)(token, str(tests.get(beyond, token)))
 
     async def select(what: str) -> Sequence[Row]:
         values = [each for value in tests.values() for each in (value if isinstance(value, tuple) else [value])]
         conditions = " AND ".join(tests).replace("?", "${}").format(*range(1, len(values) + 1))
-        sql = f"SELECT {what} FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} DESC"
+        sql = f"SELECT {what} FROM {table} WHERE info IS NOT NULL AND {conditions} ORDER BY {order} {direction}"
         return await database.query(f"{sql} LIMIT {size + 1}", *values)
 
     if not (sizes := await select(f"{order}, length(info)")):
@@ -59,8 +67,8 @@ async def page(
         count += 1
     # By id and not by count, so that a row written between the two reads pushes none off the page.
     last = sizes[count - 1][0]
-    tests.pop(f"{order} < ?", None)
-    tests |= {f"{order} <= ?": sizes[0][0], f"{order} >= ?": last}
+    tests.pop(beyond, None)
+    tests |= {f"{order} <= ?": max(sizes[0][0], last), f"{order} >= ?": min(sizes[0][0], last)}
     return await select(f"{', '.join(columns)}, info"), last if len(sizes) > count else ""
 
 

@@ -1,15 +1,19 @@
 """The tables of pending approvals, and of calls that wait or have an unknown outcome. Both are views of the log."""
 
+from collections.abc import Sequence
+
 from turnwire import v1 as pb
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Records
 from turnwire_server.session.state import SessionState
 from turnwire_server.session.unread import said_since, with_words
+from turnwire_server.store import kill_switches
 from turnwire_server.store.credentials import Account
-from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.databases.base import Connection, Database, Row
 from turnwire_server.store.ledger import reading
 from turnwire_server.store.paging import SESSION_OF_USER, page
 from turnwire_server.util.errors import not_found
+from turnwire_server.util.tool_patterns import covers
 
 
 async def update(connection: Connection, session_id: str, before: SessionState, after: SessionState) -> None:
@@ -26,13 +30,13 @@ async def update(connection: Connection, session_id: str, before: SessionState, 
             continue
         if isinstance(request, pb.Approval):
             await connection.execute(
-                "INSERT INTO approvals (approval_id, tenant, session_id, info) "
-                "SELECT $1, tenant, session_id, $2 FROM sessions WHERE session_id = $3 "
+                "INSERT INTO approvals (approval_id, tenant, session_id, info, due_key) "
+                "SELECT $1, tenant, session_id, $2, $4 FROM sessions WHERE session_id = $3 "
                 "ON CONFLICT (approval_id) DO UPDATE SET info = excluded.info",
-                *(id_, request.SerializeToString(), session_id),
+                *(id_, request.SerializeToString(), session_id, _due_key(request)),
             )
         elif isinstance(request, pb.PendingCall):
-            await save(connection, request)
+            await _save(connection, request)
 
 
 def _pending(state: SessionState) -> dict[str, object]:
@@ -45,19 +49,42 @@ def _pending(state: SessionState) -> dict[str, object]:
     return pending
 
 
-async def save(connection: Connection, call: pb.PendingCall) -> None:
+def _due_key(request: pb.Approval | pb.PendingCall) -> str:
+    """Sorts by when it expires. An unknown outcome never does, and goes by when it became one."""
+    if isinstance(request, pb.Approval):
+        time, id_ = request.expire_time, request.approval_id
+    else:
+        time = request.create_time if request.state == pb.CALL_STATE_UNKNOWN else request.expire_time
+        id_ = request.call_id
+    return f"due_{time.ToMilliseconds():015}_{id_}"
+
+
+async def _save(connection: Connection, call: pb.PendingCall) -> None:
     await connection.execute(
-        "INSERT INTO calls (call_id, tenant, session_id, user_key, state, info) "
-        "SELECT $1, tenant, session_id, user_key, $2, $3 FROM sessions WHERE session_id = $4 ON CONFLICT (call_id) "
-        "DO UPDATE SET session_id = excluded.session_id, state = excluded.state, info = excluded.info",
-        *(call.call_id, call.state, call.SerializeToString(), call.session_id),
+        "INSERT INTO calls (call_id, tenant, session_id, user_key, state, info, due_key) "
+        "SELECT $1, tenant, session_id, user_key, $2, $3, $5 FROM sessions WHERE session_id = $4 "
+        "ON CONFLICT (call_id) DO UPDATE SET session_id = excluded.session_id, state = excluded.state, "
+        "info = excluded.info, due_key = excluded.due_key",
+        *(call.call_id, call.state, call.SerializeToString(), call.session_id, _due_key(call)),
     )
 
 
+async def _page(
+    database: Database,
+    table: str,
+    id_column: str,
+    where: dict[str, object],
+    request: pb.ListCallsRequest | pb.ListApprovalsRequest,
+) -> tuple[Sequence[Row], str]:
+    order = "due_key" if request.soonest_first else id_column
+    size, token = request.page_size, request.page_token
+    return await page(database, table, (order,), where, size, token, ascending=request.soonest_first)
+
+
 async def list_calls(database: Database, tenant: str, request: pb.ListCallsRequest) -> pb.ListCallsResponse:
-    where = {"tenant": tenant, "session_id": request.session_id or None, "state": request.state or None}
-    where["user_key"] = request.user_key if request.HasField("user_key") else None
-    rows, token = await page(database, "calls", ("call_id",), where, request.page_size, request.page_token)
+    where: dict[str, object] = {"tenant": tenant, "session_id": request.session_id or None}
+    where |= {"state": request.state or None, "user_key": request.user_key if request.HasField("user_key") else None}
+    rows, token = await _page(database, "calls", "call_id", where, request)
     return pb.ListCallsResponse(calls=[pb.PendingCall.FromString(info) for _, info in rows], next_page_token=token)
 
 
@@ -70,11 +97,14 @@ async def sign_ins(database: Database, account: Account) -> list[pb.PendingCall]
 
 
 async def list_approvals(database: Database, tenant: str, request: pb.ListApprovalsRequest) -> pb.ListApprovalsResponse:
-    where = {"tenant": tenant, "session_id": request.session_id or None}
+    where: dict[str, object] = {"tenant": tenant, "session_id": request.session_id or None}
     where[SESSION_OF_USER] = request.user_key if request.HasField("user_key") else None
-    rows, token = await page(database, "approvals", ("approval_id",), where, request.page_size, request.page_token)
+    rows, token = await _page(database, "approvals", "approval_id", where, request)
     approvals = [pb.Approval.FromString(info) for _, info in rows]
     await reading.fill_in(database, approvals)
+    switches = await kill_switches.list_switches(database, tenant) if approvals else []
+    for approval in approvals:
+        approval.switched_off = any(covers(switch.tool_pattern, approval.tool_name) for switch in switches)
     return pb.ListApprovalsResponse(approvals=approvals, next_page_token=token)
 
 
@@ -104,4 +134,14 @@ async def add_from_format_1(connection: Connection) -> None:
                 for record in Records.FromString(records).records:
                     fold(state, record)
         for call in state.unknown_calls.values():
-            await save(connection, call.info)
+            await _save(connection, call.info)
+
+
+async def add_due_keys(connection: Connection) -> None:
+    """For a store that was written before format 3."""
+    for table, id_column, kind in (("approvals", "approval_id", pb.Approval), ("calls", "call_id", pb.PendingCall)):
+        sql = f"SELECT {id_column}, info FROM {table} WHERE info IS NOT NULL AND due_key = '' LIMIT 1000"
+        while rows := await connection.execute(sql):
+            for id_, info in rows:
+                key = _due_key(kind.FromString(info))
+                await connection.execute(f"UPDATE {table} SET due_key = $1 WHERE {id_column} = $2", key, id_)

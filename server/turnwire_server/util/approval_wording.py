@@ -6,6 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.util.wording import visible
 
 SAID_SINCE = "The user has since said"
+SWITCHED_OFF = "This tool is switched off. Approved now, the call is blocked, and is not asked again."
 
 
 def has_new_preview(approval: pb.Approval) -> bool:
@@ -20,6 +21,7 @@ def grounds(approval: pb.Approval) -> dict[str, list[str]]:
         "rule": [_requirement(each) for each in approval.broken_rules if each.error or not each.reason],
         "origin": [f"{_quoted(each.argument)}  {_quoted(each.value)}  {_origin(each)}" for each in approval.origins],
         "decider": list(filter(None, [_deciders(approval)])),
+        "warning": [SWITCHED_OFF] if approval.switched_off else [],
     }
     return {label: [visible(line).replace("\n", "\\n") for line in each] for label, each in lines.items() if each}
 

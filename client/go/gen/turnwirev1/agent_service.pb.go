@@ -1213,7 +1213,9 @@ type ListApprovalsRequest struct {
 	// From the previous page.
 	PageToken string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only those in sessions with this user key. Absent lists all of the tenant's.
-	UserKey       *string `protobuf:"bytes,4,opt,name=user_key,json=userKey,proto3,oneof" json:"user_key,omitempty"`
+	UserKey *string `protobuf:"bytes,4,opt,name=user_key,json=userKey,proto3,oneof" json:"user_key,omitempty"`
+	// Those that expire soonest come first, and not the newest.
+	SoonestFirst  bool `protobuf:"varint,5,opt,name=soonest_first,json=soonestFirst,proto3" json:"soonest_first,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1274,6 +1276,13 @@ func (x *ListApprovalsRequest) GetUserKey() string {
 		return *x.UserKey
 	}
 	return ""
+}
+
+func (x *ListApprovalsRequest) GetSoonestFirst() bool {
+	if x != nil {
+		return x.SoonestFirst
+	}
+	return false
 }
 
 // A page of pending approvals.
@@ -1343,7 +1352,9 @@ type ListCallsRequest struct {
 	// From the previous page.
 	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only those in sessions with this user key. Absent lists all of the tenant's.
-	UserKey       *string `protobuf:"bytes,5,opt,name=user_key,json=userKey,proto3,oneof" json:"user_key,omitempty"`
+	UserKey *string `protobuf:"bytes,5,opt,name=user_key,json=userKey,proto3,oneof" json:"user_key,omitempty"`
+	// Unknown outcomes come first, from the oldest, and then the calls that expire soonest.
+	SoonestFirst  bool `protobuf:"varint,6,opt,name=soonest_first,json=soonestFirst,proto3" json:"soonest_first,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1411,6 +1422,13 @@ func (x *ListCallsRequest) GetUserKey() string {
 		return *x.UserKey
 	}
 	return ""
+}
+
+func (x *ListCallsRequest) GetSoonestFirst() bool {
+	if x != nil {
+		return x.SoonestFirst
+	}
+	return false
 }
 
 // A page of calls that can be resolved.
@@ -2028,18 +2046,19 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\x05score\x18\x03 \x01(\x01H\x00R\x05score\x88\x01\x01\x12\x18\n" +
 	"\acomment\x18\x04 \x01(\tR\acommentB\b\n" +
 	"\x06_score\"\x11\n" +
-	"\x0fRateRunResponse\"\x9e\x01\n" +
+	"\x0fRateRunResponse\"\xc3\x01\n" +
 	"\x14ListApprovalsRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x03 \x01(\tR\tpageToken\x12\x1e\n" +
-	"\buser_key\x18\x04 \x01(\tH\x00R\auserKey\x88\x01\x01B\v\n" +
+	"\buser_key\x18\x04 \x01(\tH\x00R\auserKey\x88\x01\x01\x12#\n" +
+	"\rsoonest_first\x18\x05 \x01(\bR\fsoonestFirstB\v\n" +
 	"\t_user_key\"t\n" +
 	"\x15ListApprovalsResponse\x123\n" +
 	"\tapprovals\x18\x01 \x03(\v2\x15.turnwire.v1.ApprovalR\tapprovals\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc8\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xed\x01\n" +
 	"\x10ListCallsRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12,\n" +
@@ -2047,7 +2066,8 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\tpage_size\x18\x03 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\x12\x1e\n" +
-	"\buser_key\x18\x05 \x01(\tH\x00R\auserKey\x88\x01\x01B\v\n" +
+	"\buser_key\x18\x05 \x01(\tH\x00R\auserKey\x88\x01\x01\x12#\n" +
+	"\rsoonest_first\x18\x06 \x01(\bR\fsoonestFirstB\v\n" +
 	"\t_user_key\"k\n" +
 	"\x11ListCallsResponse\x12.\n" +
 	"\x05calls\x18\x01 \x03(\v2\x18.turnwire.v1.PendingCallR\x05calls\x12&\n" +

@@ -55,7 +55,8 @@ type AgentServiceClient interface {
 	// approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
 	// again, give its run_id.
 	Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error)
-	// Streams a session's events after a cursor, and then live ones until you cancel.
+	// Streams a session's events after a cursor, and then live ones until you cancel. With `stop_at_end`,
+	// the scope `approve` is enough while something in the session waits for that caller.
 	Watch(ctx context.Context, in *WatchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchResponse], error)
 	// Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
 	// gap and no repeat, and a session's items keep their order. A cursor that is too old gets
@@ -270,7 +271,8 @@ type AgentServiceServer interface {
 	// approval, an answer to `ask_user`, or the result of a tool that the request brought. To wait
 	// again, give its run_id.
 	Ask(context.Context, *AskRequest) (*AskResponse, error)
-	// Streams a session's events after a cursor, and then live ones until you cancel.
+	// Streams a session's events after a cursor, and then live ones until you cancel. With `stop_at_end`,
+	// the scope `approve` is enough while something in the session waits for that caller.
 	Watch(*WatchRequest, grpc.ServerStreamingServer[WatchResponse]) error
 	// Streams the tenant's activity after a cursor, and then new activity until you cancel. It has no
 	// gap and no repeat, and a session's items keep their order. A cursor that is too old gets

@@ -35,7 +35,7 @@ const (
 //
 // Reads and manages conversations.
 type SessionServiceClient interface {
-	// Gets one session.
+	// Gets one session. The scope `approve` is enough while something in it waits for that caller.
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
 	// Lists sessions, newest first. Sub-agents' sessions are left out.
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
@@ -158,7 +158,7 @@ type SessionService_GetBlobClient = grpc.ServerStreamingClient[GetBlobResponse]
 //
 // Reads and manages conversations.
 type SessionServiceServer interface {
-	// Gets one session.
+	// Gets one session. The scope `approve` is enough while something in it waits for that caller.
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
 	// Lists sessions, newest first. Sub-agents' sessions are left out.
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)

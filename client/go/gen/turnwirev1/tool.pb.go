@@ -766,8 +766,10 @@ type Approval struct {
 	Approvers []string `protobuf:"bytes,23,rep,name=approvers,proto3" json:"approvers,omitempty"`
 	// The principal that started the run, if a rule keeps it and the run's end user from deciding.
 	ExcludedApprover string `protobuf:"bytes,24,opt,name=excluded_approver,json=excludedApprover,proto3" json:"excluded_approver,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// A kill switch now covers its tool, so the call would be blocked after a yes. Only ListApprovals says so.
+	SwitchedOff   bool `protobuf:"varint,25,opt,name=switched_off,json=switchedOff,proto3" json:"switched_off,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Approval) Reset() {
@@ -966,6 +968,13 @@ func (x *Approval) GetExcludedApprover() string {
 		return x.ExcludedApprover
 	}
 	return ""
+}
+
+func (x *Approval) GetSwitchedOff() bool {
+	if x != nil {
+		return x.SwitchedOff
+	}
+	return false
 }
 
 // A rule whose `require` a call does not meet.
@@ -1589,7 +1598,7 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"\n" +
 	"_abortableB\x12\n" +
 	"\x10_timeout_secondsB\x16\n" +
-	"\x14_once_within_seconds\"\xe2\a\n" +
+	"\x14_once_within_seconds\"\x85\b\n" +
 	"\bApproval\x12\x1f\n" +
 	"\vapproval_id\x18\x01 \x01(\tR\n" +
 	"approvalId\x12\x1d\n" +
@@ -1620,7 +1629,8 @@ const file_turnwire_v1_tool_proto_rawDesc = "" +
 	"said_since\x18\x15 \x03(\tR\tsaidSince\x12'\n" +
 	"\x0fearlier_preview\x18\x16 \x01(\tR\x0eearlierPreview\x12\x1c\n" +
 	"\tapprovers\x18\x17 \x03(\tR\tapprovers\x12+\n" +
-	"\x11excluded_approver\x18\x18 \x01(\tR\x10excludedApprover\x1a;\n" +
+	"\x11excluded_approver\x18\x18 \x01(\tR\x10excludedApprover\x12!\n" +
+	"\fswitched_off\x18\x19 \x01(\bR\vswitchedOff\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"h\n" +

@@ -82,6 +82,10 @@ class SignedTokens:
                 options={"require": ["exp", "sub"], "verify_aud": False, "verify_exp": False},
             )
             expires_at = float(claims["exp"])
+        except jwt.InvalidSignatureError:
+            raise _not_valid("its signature does not match") from None
+        except jwt.DecodeError:
+            raise _not_valid("it is no principal's, and is not a whole signed token") from None
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
             raise _not_valid(str(error)) from None
         if not expires_at <= LATEST_EXPIRY:

@@ -7,6 +7,7 @@ from turnwire_server.api.grpc.handlers import needs
 from turnwire_server.api.intake import Intake
 from turnwire_server.api.services import model_requests
 from turnwire_server.api.services.abort_on_disconnect import AbortOnDisconnect
+from turnwire_server.api.services.reading_rights import require_reader_or_approver
 from turnwire_server.api.services.run_follower import RunFollower, outcome_of, read_from, readable_run
 from turnwire_server.api.services.run_stream import RunStream
 from turnwire_server.api.stream import Stream
@@ -89,8 +90,11 @@ class AgentService:
             **outcome.response_fields(),
         )
 
-    @needs("read")
+    @needs("read", "approve")
     async def Watch(self, caller: Caller, request: pb.WatchRequest, stream: Stream) -> None:
+        if not request.stop_at_end:
+            caller.require("read")
+        await require_reader_or_approver(self._database, caller, request.session_id)
         key = SessionRef(caller.tenant, request.session_id)
         with self._journals.feeds.open(key, user=caller.customer.user) as feed:
             newest = await read_from(self._journals, feed, request.after_sequence)

@@ -4,6 +4,7 @@ from turnwire import v1 as pb
 from turnwire_server.admin.erasure import Eraser
 from turnwire_server.api import intake
 from turnwire_server.api.grpc.handlers import needs
+from turnwire_server.api.services.reading_rights import require_reader_or_approver
 from turnwire_server.api.services.run_follower import RunFollower, readable_run
 from turnwire_server.api.stream import Stream
 from turnwire_server.commands import forks, invoke_and_compact
@@ -33,8 +34,9 @@ class SessionService:
         self._eraser = eraser
         self._downloads = PerCustomer()
 
-    @needs("read")
+    @needs("read", "approve")
     async def GetSession(self, caller: Caller, request: pb.GetSessionRequest) -> pb.GetSessionResponse:
+        await require_reader_or_approver(self._database, caller, request.session_id)
         session_id = request.session_id
         if request.session_key:
             if session_id:
