@@ -31,11 +31,11 @@ func (c *Client) DismissRun(ctx context.Context, runID string) error {
 
 // KillSwitchOptions are the settings of [Client.SetKillSwitch].
 type KillSwitchOptions struct {
-	Release bool   // Lets the tools be dispatched again.
+	Release bool   // Removes the block.
 	Reason  string // For the audit log and the model.
 }
 
-// SetKillSwitch stops the tools that match a pattern, or all for "*", from being dispatched. The answer
+// SetKillSwitch blocks calls of the tools that match a pattern, or of all for "*". The answer
 // names them. options may be nil.
 func (c *Client) SetKillSwitch(ctx context.Context, toolPattern string, options *KillSwitchOptions) (*pb.SetKillSwitchResponse, error) {
 	options = cmp.Or(options, &KillSwitchOptions{})
@@ -61,7 +61,7 @@ func (c *Client) ResumeWebhooks(ctx context.Context) error {
 	return err
 }
 
-// GetHealth returns the tenant's connected hosts and their toolsets, its MCP servers, and the API keys that are resting.
+// GetHealth returns the tenant's connected hosts and their toolsets, its MCP servers, and the API keys in a cooldown.
 func (c *Client) GetHealth(ctx context.Context) (*pb.GetHealthResponse, error) {
 	return unary(ctx, c, c.admin.GetHealth, &pb.GetHealthRequest{})
 }

@@ -7,7 +7,7 @@ import (
 	pb "turnwire.io/turnwire/gen/turnwirev1"
 )
 
-// A Decision settles an approval. Make one with [Approve], [Deny] or [LeaveToAPerson], which is the zero value.
+// A Decision is the answer to an approval. Make one with [Approve], [Deny] or [LeaveToAPerson], which is the zero value.
 type Decision struct {
 	made      bool
 	approve   bool
@@ -35,7 +35,7 @@ func Approve(options ...DecisionOption) Decision {
 	return Decision{made: true, approve: true}.with(options)
 }
 
-// Deny is the decision to refuse a call. The model sees the reason.
+// Deny is the decision to deny a call. The model sees the reason.
 func Deny(reason string, options ...DecisionOption) Decision {
 	return Decision{made: true, reason: reason}.with(options)
 }
@@ -55,7 +55,7 @@ func (c *Client) Approve(ctx context.Context, approvalID string, options ...Deci
 	return c.decide(ctx, "", approvalID, Approve(options...))
 }
 
-// Deny refuses a call. The model sees the reason.
+// Deny denies a call. The model sees the reason.
 func (c *Client) Deny(ctx context.Context, approvalID, reason string, options ...DecisionOption) error {
 	return c.decide(ctx, "", approvalID, Deny(reason, options...))
 }
@@ -65,7 +65,7 @@ func (r *Run) Approve(ctx context.Context, approvalID string, options ...Decisio
 	return r.client.decide(ctx, r.ID, approvalID, Approve(options...))
 }
 
-// Deny refuses a call of this run. The model sees the reason.
+// Deny denies a call of this run. The model sees the reason.
 func (r *Run) Deny(ctx context.Context, approvalID, reason string, options ...DecisionOption) error {
 	return r.client.decide(ctx, r.ID, approvalID, Deny(reason, options...))
 }

@@ -268,7 +268,7 @@ func (h *host) receive(frame *pb.HostResponse) error {
 	case *pb.HostResponse_HookCall:
 		h.takeHook(frame.HookCall)
 	case *pb.HostResponse_ToolsetAck:
-		return h.settle(frame.ToolsetAck)
+		return h.takeAck(frame.ToolsetAck)
 	case *pb.HostResponse_Error:
 		h.client.logger.Info("turnwire: the server refused a frame from this host", "error", frame.Error.Message)
 	}
@@ -353,8 +353,8 @@ func (h *host) withdraw(s *toolset) {
 	}
 }
 
-// settle takes an ack. It returns an error if the registration must be repeated on a new stream.
-func (h *host) settle(ack *pb.ToolsetAck) error {
+// takeAck returns an error if the registration must be repeated on a new stream.
+func (h *host) takeAck(ack *pb.ToolsetAck) error {
 	if len(h.unanswered) == 0 {
 		return nil
 	}

@@ -34,7 +34,7 @@ func (c *Client) SearchSessions(ctx context.Context, request *pb.SearchSessionsR
 	return items(pages(ctx, c, c.sessions.SearchSessions, request), (*pb.SearchSessionsResponse).GetHits)
 }
 
-// ForkSession copies a conversation. It fails if it is cut off after it was sent.
+// ForkSession copies a session. It fails if it is cut off after it was sent.
 func (c *Client) ForkSession(ctx context.Context, request *pb.ForkSessionRequest) (*pb.Session, error) {
 	answer, err := unaryOnce(ctx, c, c.sessions.ForkSession, request)
 	return answer.GetSession(), err

@@ -22,7 +22,7 @@ from turnwire.tools import ToolContext
 MAX_THREADS = 4096  # Started only as needed: one for each `def` tool that is running.
 MAX_PROGRESS_BACKLOG = 1000
 SHARED_FRAME_BYTES = 64 << 10
-BRIEFLY = 2.0
+ACK_SECONDS = 2.0
 
 
 class Host:
@@ -98,7 +98,7 @@ class Host:
             if isinstance(held, Execution):
                 self._keep_and_send(pb.CallResult(token=token, abandoned=True))
                 held.cancel()
-        await self._wait_until(lambda: not (self._stream and (self._held or self._unanswered)), BRIEFLY)
+        await self._wait_until(lambda: not (self._stream and (self._held or self._unanswered)), ACK_SECONDS)
         self._disconnect()
         for execution in self._hooks:
             execution.cancel()
@@ -161,7 +161,7 @@ class Host:
             probe = await self._connection.listen(pb.HostRequest(hello=pb.Hello(instance_id=secrets.token_hex(16))))
             try:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(probe.read(), BRIEFLY)
+                    await asyncio.wait_for(probe.read(), ACK_SECONDS)
             finally:
                 probe.cancel()
         except RPC_FAILURES as failure:
@@ -195,7 +195,7 @@ class Host:
                 self._hooks.add(execution)
                 self._connection.spawn(self._answer_hook(execution, frame.hook_call))
             case "toolset_ack" if self._unanswered:
-                self._settle(*self._unanswered.popleft(), frame.toolset_ack)
+                self._take_ack(*self._unanswered.popleft(), frame.toolset_ack)
             case "error":
                 log.info("the server refused a frame from this host: %s", frame.error.message)
         self._changed.set()
@@ -209,7 +209,7 @@ class Host:
             execution = self._held[call.token] = self._execution(call.toolset, call)
             self._connection.spawn(self._answer_call(execution, call))
 
-    def _settle(self, toolset: Toolset, registering: bool, ack: pb.ToolsetAck) -> None:
+    def _take_ack(self, toolset: Toolset, registering: bool, ack: pb.ToolsetAck) -> None:
         if not registering:
             self._forget(toolset)
         elif not ack.HasField("error"):

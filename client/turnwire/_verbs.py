@@ -48,7 +48,7 @@ class Verbs:
         return await self.send(_commands.approve(approval_id, reason, arguments, approver))
 
     async def deny(self, approval_id: str, reason: str = "", *, approver: str = "") -> pb.Ack:
-        """Refuses a call. The model sees the reason."""
+        """Denies a call. The model sees the reason."""
         return await self.send(_commands.deny(approval_id, reason, approver))
 
     async def resolve_call(self, session_id: str, call_id: str, result: object) -> pb.Ack:
@@ -191,7 +191,7 @@ class Verbs:
         before_sequence: int = 0,
         take_session_key: bool = False,
     ) -> pb.Session:
-        """Copies a conversation. To edit or regenerate, give the sequence of the user's message as `before_sequence`.
+        """Copies a session. To edit or regenerate, give the sequence of the user's message as `before_sequence`.
 
         `take_session_key` moves the original's key to the copy, and aborts the original's runs.
         """
@@ -262,7 +262,7 @@ class Verbs:
     async def set_kill_switch(
         self, tool_pattern: str = "*", *, engaged: bool = True, reason: str = ""
     ) -> pb.SetKillSwitchResponse:
-        """Stops the matching tools from being dispatched, or lets them be again. The answer names those it stops."""
+        """Blocks calls of the matching tools, or releases the block. The answer names the tools that it blocks."""
         switch = pb.KillSwitch(tool_pattern=tool_pattern, reason=reason)
         request = pb.SetKillSwitchRequest(kill_switch=switch, engaged=engaged)
         return await self._connection.call(request, pb.SetKillSwitchResponse)
@@ -280,7 +280,7 @@ class Verbs:
         await self._connection.call(pb.ResumeWebhooksRequest(), pb.ResumeWebhooksResponse)
 
     async def get_health(self) -> pb.GetHealthResponse:
-        """The tenant's connected hosts and their toolsets, its MCP servers, and the API keys that are resting."""
+        """The tenant's connected hosts and their toolsets, its MCP servers, and the API keys in a cooldown."""
         return await self._connection.call(pb.GetHealthRequest(), pb.GetHealthResponse)
 
     async def backtest_rules(

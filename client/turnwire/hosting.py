@@ -13,7 +13,7 @@ import grpc
 
 from turnwire import v1 as pb
 from turnwire._connection import Connection
-from turnwire._host import BRIEFLY, Host
+from turnwire._host import ACK_SECONDS, Host
 from turnwire._toolset import Toolset
 from turnwire.errors import TurnwireError
 from turnwire.options import HostedOptions
@@ -57,7 +57,7 @@ class HostedToolset:
         """Takes no more calls. Those that are running go on."""
         self._host.withdraw(self._toolset)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._toolset.withdrawn.wait(), BRIEFLY)
+            await asyncio.wait_for(self._toolset.withdrawn.wait(), ACK_SECONDS)
 
     async def drain(self, timeout: float | None = None) -> bool:
         """Takes no more calls, and waits until the server has the results of those that are running.

@@ -144,7 +144,7 @@ class Run(Events, Generic[Output]):
         return await self._send(_commands.approve(approval_id, reason, arguments, approver))
 
     async def deny(self, approval_id: str, reason: str = "", *, approver: str = "") -> pb.Ack:
-        """Refuses a call. The model sees the reason."""
+        """Denies a call. The model sees the reason."""
         return await self._send(_commands.deny(approval_id, reason, approver))
 
     async def resolve_call(self, call_id: str, result: object) -> pb.Ack:

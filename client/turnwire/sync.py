@@ -282,7 +282,7 @@ class SyncClient(_Facade[Client]):
         on_approval: OnApproval | None = None,
         **options: Unpack[RunOptions],
     ) -> Result[Output]:
-        """Starts a run and waits until it ends, or until it needs a person's approval: see `wait`."""
+        """Starts a run and waits until it ends, or needs a person's approval or a call's result: see `wait`."""
         return self._loop.wait(self._inner.ask(input, output=output, on_approval=on_approval, **options))
 
     def wait(self, result: Result[Output]) -> Result[Output]:

@@ -27,7 +27,7 @@ Deps = typing_extensions.TypeVar("Deps", default=Any, covariant=True)
 
 
 class Tier(enum.IntEnum):
-    """How risky a tool is. The last three need approval: once a session, always, and always by a user's run."""
+    """How risky a tool is. MANUAL_ONLY needs approval as ALWAYS_CONFIRM does, and is blocked in an unattended run."""
 
     READ_ONLY = pb.TIER_READ_ONLY
     CONFIRM_ONCE = pb.TIER_CONFIRM_ONCE
@@ -201,7 +201,7 @@ class ToolOptions(TypedDict, total=False):
     exclusive: bool
     """It runs alone, after the earlier calls of its step and before the later ones."""
     abortable: bool
-    """An abort or a steer may cancel it. The default is True below Tier.ALWAYS_CONFIRM."""
+    """An abort or a steer may cancel it. By default they do not cancel a risky tool, such as one with `once_per`."""
     lenient: bool
     """Arguments that do not fit the signature are passed as they came."""
     intent: bool | str

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from turnwire import v1 as pb
 from turnwire._toolset import Tools
 from turnwire.content import Input, ToolOutput, input_blocks
+from turnwire.enums import enum_name
 from turnwire.options import RunOptions
 from turnwire.result import Result
 from turnwire.sync import SyncClient
@@ -134,4 +135,4 @@ def call_statuses(messages: Iterable[pb.Message]) -> list[tuple[str, str]]:
     blocks = [block for message in messages for block in message.content]
     results = {block.tool_result.call_id: block.tool_result for block in blocks if block.HasField("tool_result")}
     ended = (results[block.tool_call.call_id] for block in blocks if block.tool_call.call_id in results)
-    return [(each.tool_name, pb.ToolStatus.Name(each.status).removeprefix("TOOL_STATUS_").lower()) for each in ended]
+    return [(each.tool_name, enum_name(pb.ToolStatus, each.status)) for each in ended]

@@ -209,7 +209,7 @@ export class Host {
     } else if (frame.case === "hookCall") {
       void this.#answerHook(frame.value);
     } else if (frame.case === "toolsetAck") {
-      this.#settle(frame.value);
+      this.#takeAck(frame.value);
     } else if (frame.case === "error") {
       debug("the server refused a frame from this host: %s", frame.value.message);
     }
@@ -273,7 +273,7 @@ export class Host {
     this.#outbox.push({ frame: { case: "unregister", value: registration.toolset.name } });
   }
 
-  #settle({ error }: pb.ToolsetAck): void {
+  #takeAck({ error }: pb.ToolsetAck): void {
     const asked = this.#unanswered.shift();
     if (!asked) return;
     const { registration, withdraws } = asked;

@@ -168,7 +168,7 @@ export class Run<Output = unknown> implements AsyncIterable<pb.Event> {
     return this.#send(commands.approve(approvalId, options));
   }
 
-  /** Refuses a call. The model sees the reason. */
+  /** Denies a call. The model sees the reason. */
   deny(approvalId: string, reason = "", options: { approver?: string } = {}): Promise<pb.Ack> {
     return this.#send(commands.deny(approvalId, reason, options.approver));
   }

@@ -33,7 +33,7 @@ const MAX_KEY_PATHS = 8;
 
 type Awaitable<T> = T | Promise<T>;
 
-/** How risky a tool is. The last three need approval: once a session, always, and always by a user's run. */
+/** How risky a tool is. "manual_only" needs approval as "always_confirm" does, and is blocked in an unattended run. */
 export type Tier = keyof typeof TIERS;
 
 /** The call being made. Its `callId` is the same on every delivery: use it as an idempotency key. */

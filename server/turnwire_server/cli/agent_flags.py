@@ -43,8 +43,8 @@ class AgentFlags:
     instructions: Annotated[str | None, Parameter(metavar="TEXT")] = None
     """The system prompt."""
     tools: Annotated[list[str] | None, Parameter(metavar="NAME,NAME")] = None
-    """Any of calculator, todo, memory, session_search, ask_user, delegate, schedule_turn, activate_skill and
-    read_skill_file."""
+    """Any of calculator, todo, memory, session_search, ask_user, delegate, schedule_turn, read_result, run_code,
+    activate_skill and read_skill_file."""
     tool_search: Annotated[bool | None, Parameter(negative="--no-tool-search")] = None
     """Have the model search for its tools. By default it does when they are too many for it."""
     pinned_tools: Annotated[list[str] | None, Parameter(metavar="PATTERN,PATTERN")] = None

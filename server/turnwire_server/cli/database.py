@@ -38,12 +38,12 @@ async def backup(file: Path, /, *, store: StoreFlags = DEFAULT_STORE) -> None:
 
 
 async def copy_db(sqlite_path: str, postgres_url: str, /) -> None:
-    """Copy a SQLite store into an empty PostgreSQL database. Stop the server first.
+    """Copy a SQLite database into an empty PostgreSQL database. Stop the server first.
 
     Parameters
     ----------
     sqlite_path
-        The store to copy. Its runs are held afterwards, so that they go on in only one place.
+        The file to copy. Its runs are held afterwards, so that they go on in only one place.
     postgres_url
         postgresql://USER@HOST/DATABASE, or env:NAME for a variable that holds it.
     """

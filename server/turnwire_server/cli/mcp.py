@@ -31,7 +31,7 @@ async def login(
     if settings.per_user:
         raise ConfigError(f"each user signs in to the MCP server {name!r} from their own run, since it has per_user")
     if not settings.can_log_in:
-        raise ConfigError(f"the MCP server {name!r} has credentials in its settings, so it uses no login")
+        raise ConfigError(f"the MCP server {name!r} has credentials in its settings, so it needs no sign-in")
     session = oauth.Login(settings)
     try:
         await session.sign_in(print_address if no_browser else None)
@@ -58,5 +58,5 @@ def _server(name: str, config: Path | None, mcp_config: Path | None) -> McpServe
     if name not in servers:
         raise ConfigError(f"there is no MCP server named {name!r}; the servers are: {', '.join(servers) or 'none'}")
     if not servers[name].url:
-        raise ConfigError(f"the MCP server {name!r} is a local program, and only servers with a URL have a login")
+        raise ConfigError(f"the MCP server {name!r} is a local program, and only servers with a URL have a sign-in")
     return servers[name]

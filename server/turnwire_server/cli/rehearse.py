@@ -25,7 +25,7 @@ async def rehearse(
     agent: Annotated[str, Parameter(metavar="NAME@VERSION")],
     since: Annotated[str | None, Parameter(metavar="AGE|TIME")] = None,
     rated: Literal["up", "down"] | None = None,
-    max_cost_usd: Annotated[str | None, Parameter(metavar="USD")] = None,
+    max_cost_usd: Annotated[str | None, Parameter(metavar="DOLLARS")] = None,
     json: bool = False,
     target: Target = EMBEDDED,
 ) -> None:

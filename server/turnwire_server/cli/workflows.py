@@ -15,7 +15,7 @@ from turnwire_server.cli.store_flags import ConfigFile, McpConfig
 from turnwire_server.cli.terminal import Exit, note, show
 from turnwire_server.util.errors import ConfigError
 
-app = App(name="workflows", help="List, check and start workflows.")
+app = App(name="workflows")
 Input = Annotated[str, Parameter(name="--input", metavar="JSON", help="An object, which expressions see as `input`.")]
 RequestId = Annotated[str, Parameter(show_default=False, help="A repeat with the same id starts nothing new.")]
 _COLUMNS: Columns[pb.Workflow] = {

@@ -14,7 +14,7 @@ export interface BacktestOptions {
 
 /** The client's methods that operate a tenant. */
 export class AdminVerbs extends AgentVerbs {
-  /** Stops the matching tools from being dispatched, or lets them be again. The answer names those that it stops. */
+  /** Blocks calls of the matching tools, or releases the block. The answer names the tools that it blocks. */
   async setKillSwitch(
     toolPattern = "*",
     options: { engaged?: boolean; reason?: string } = {},
@@ -38,7 +38,7 @@ export class AdminVerbs extends AgentVerbs {
     await this.connection.call((call) => this.stubs.admin.resumeWebhooks({}, call));
   }
 
-  /** The tenant's connected hosts and their toolsets, its MCP servers, and the API keys that are resting. */
+  /** The tenant's connected hosts and their toolsets, its MCP servers, and the API keys in a cooldown. */
   getHealth(): Promise<pb.GetHealthResponse> {
     return this.connection.call((call) => this.stubs.admin.getHealth({}, call));
   }

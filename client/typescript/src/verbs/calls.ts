@@ -28,7 +28,7 @@ export class CallVerbs extends Verbs {
     return this.send({ kind: commands.approve(approvalId, options) });
   }
 
-  /** Refuses a call. The model sees the reason. */
+  /** Denies a call. The model sees the reason. */
   deny(approvalId: string, reason = "", options: { approver?: string } = {}): Promise<pb.Ack> {
     return this.send({ kind: commands.deny(approvalId, reason, options.approver) });
   }

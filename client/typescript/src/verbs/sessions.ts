@@ -16,7 +16,7 @@ export interface WatchOptions {
   signal?: AbortSignal;
 }
 
-/** How much of a conversation to copy. The default is all. */
+/** How much of a session to copy. The default is all. */
 export interface ForkOptions {
   throughSequence?: bigint | number;
   /** To edit or regenerate, the sequence of the user's message. */
@@ -67,7 +67,7 @@ export class SessionVerbs extends RunVerbs {
     }
   }
 
-  /** Copies a conversation. */
+  /** Copies a session. */
   async forkSession(sessionId: string, options: ForkOptions = {}): Promise<pb.Session> {
     checkKeys(options, ["throughSequence", "beforeSequence", "title", "takeSessionKey"], "forkSession");
     const { throughSequence = 0, beforeSequence = 0 } = options;

@@ -73,7 +73,7 @@ abstract class AdminVerbs extends AgentVerbs {
         () -> connection.admin().resumeWebhooks(ResumeWebhooksRequest.getDefaultInstance()));
   }
 
-  /** Returns the tenant's hosts and MCP servers, and the API keys that are resting. */
+  /** Returns the tenant's hosts and MCP servers, and the API keys in a cooldown. */
   public GetHealthResponse getHealth() throws InterruptedException {
     return connection.retry(
         () -> connection.admin().getHealth(GetHealthRequest.getDefaultInstance()));

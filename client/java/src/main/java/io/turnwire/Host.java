@@ -251,7 +251,7 @@ final class Host {
           Optional.ofNullable(held.get(frame.getCancel()))
               .ifPresent(call -> call.execution.cancel());
       case HOOK_CALL -> takeHook(frame.getHookCall());
-      case TOOLSET_ACK -> settle(frame.getToolsetAck());
+      case TOOLSET_ACK -> takeAck(frame.getToolsetAck());
       case ERROR ->
           Connection.LOG.log(
               Level.DEBUG,
@@ -328,7 +328,7 @@ final class Host {
     }
   }
 
-  private void settle(ToolsetAck ack) {
+  private void takeAck(ToolsetAck ack) {
     Sent sent = unanswered.poll();
     if (sent == null) {
       return;

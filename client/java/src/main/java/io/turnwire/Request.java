@@ -93,7 +93,7 @@ public final class Request {
       return this;
     }
 
-    /** Gives a new session a conversation to begin from. */
+    /** Gives a new session messages to begin from. */
     public Builder history(List<Message> messages) {
       start.clearHistory().addAllHistory(messages);
       return this;

@@ -28,7 +28,7 @@ import java.nio.charset.StandardCharsets;
 import java.util.List;
 import java.util.function.Consumer;
 
-/** The client's methods for conversations, and for what is kept about each user. */
+/** The client's methods for sessions, and for what is kept about each user. */
 abstract class SessionVerbs extends RunVerbs {
   SessionVerbs(Connection connection) {
     super(connection);
@@ -101,7 +101,7 @@ abstract class SessionVerbs extends RunVerbs {
   }
 
   /**
-   * Copies a conversation up to its last finished step. If the connection breaks once it is sent,
+   * Copies a session up to its last finished step. If the connection breaks once it is sent,
    * it throws and is not repeated.
    */
   public Session forkSession(String sessionId) throws InterruptedException {

@@ -96,20 +96,17 @@ abstract class ToolVerbs extends SessionVerbs {
         ListAuditResponse::getNextPageToken);
   }
 
-  /** Stops every tool from being dispatched. */
+  /** Blocks calls of every tool. */
   public SetKillSwitchResponse setKillSwitch() throws InterruptedException {
     return setKillSwitch("*");
   }
 
-  /**
-   * Stops the tools that match a pattern, such as "*", from being dispatched. The answer names
-   * them.
-   */
+  /** Blocks calls of the tools that match a pattern, such as "*". The answer names them. */
   public SetKillSwitchResponse setKillSwitch(String toolPattern) throws InterruptedException {
     return setKillSwitch(toolPattern, true, "");
   }
 
-  /** Engages a switch, or removes the one with this pattern. */
+  /** Engages a switch, or releases the one with this pattern. */
   public SetKillSwitchResponse setKillSwitch(String toolPattern, boolean engaged, String reason)
       throws InterruptedException {
     var request =
