@@ -130,6 +130,20 @@ def test_the_index_lists_every_page():
     assert not set(ROOT.glob("docs/**/*.md")) - listed - {index}
 
 
+def glossary_terms_in(text):
+    for_users = (ROOT / "docs/glossary.md").read_text().partition("\n## ")[0]
+    _heading, *terms = re.findall(r"(?m)^\| \[?([\w -]+?)(?:\]| \|)", for_users)
+    words = re.sub(r"[\W_]+", " ", re.sub(r"\]\(.*?\)", "", text))  # Code counts, and links' targets do not.
+    stems = {term: term.replace("-", " ").removesuffix("e") for term in terms}
+    return [term for term, stem in stems.items() if re.search(rf"(?i)\b{stem}(e|e?s|ed|ing)?\b", words)]
+
+
+def test_the_tutorial_needs_a_dozen_terms_at_most():
+    assert glossary_terms_in("It resolved two dead\nletters by `hand_off`.") == ["Dead letter", "Hand-off", "Resolve"]
+    terms = glossary_terms_in((ROOT / "docs/tutorial.md").read_text())
+    assert len(terms) <= 12, terms
+
+
 def keys_of(annotation):
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
