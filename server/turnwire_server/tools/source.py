@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.live.attempt import Attempt
+from turnwire_server.session.calls import Call
 from turnwire_server.session.questions import Answer, Answers
 from turnwire_server.session.record_pb2 import BoundTool
 from turnwire_server.session.transaction import Change
@@ -53,6 +54,11 @@ class Delivery:
     def host_tenant(self) -> str:
         """The tenant that `executor` is in."""
         return self.tool.host_tenant or self.attempt.tenant
+
+    @property
+    def logged(self) -> Call:
+        """The call as its session's state has it."""
+        return self.attempt.run.calls[self.logged_id]
 
 
 class Answered(NamedTuple):

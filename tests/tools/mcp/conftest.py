@@ -8,6 +8,7 @@ import pytest
 from tests.support.mcp_servers import everything_server, filesystem_server, official_servers  # noqa: F401
 from tests.tools.mcp.bank import bank  # noqa: F401
 from turnwire import v1 as pb
+from turnwire_server.session.calls import Call
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.tools.source import Answered, Delivery
@@ -37,7 +38,7 @@ class Driver:
         if not isinstance(executor, str):
             return executor
         call = pb.Call(tool_name=tool_name, arguments_json=arguments_json or json.dumps(arguments))
-        attempt = SimpleNamespace(customer=CUSTOMER)
+        attempt = SimpleNamespace(customer=CUSTOMER, run=SimpleNamespace(calls={"": Call(pb.ToolCall())}))
         delivery = Delivery(attempt, tool, call, executor, resumed, self.interrupted, self.progress.put_nowait)
         outcome = await self.source.execute(delivery)
         return outcome.output if isinstance(outcome, Answered) else outcome

@@ -160,6 +160,28 @@ async def test_a_call_passes_the_gates_again_after_its_answer(serve, shop):
     assert len(shop.orders) == 1
 
 
+@both
+async def test_a_form_cannot_add_to_a_call_what_its_approver_never_saw(serve, shop, protocol):
+    async def approved(client, **arguments):
+        waiting = await client.invoke("order", arguments, **SHOP)
+        await client.approve(waiting.pending_approvals[0].approval_id)
+        return await client.wait(waiting)
+
+    async def client_with(tier, **settings):
+        rule = f'[[tool_rules]]\nmatch = "order"\ntier = "{tier}"\n'
+        return (await serve(shop.config(protocol, **settings) + rule)).client
+
+    client = await client_with("always_confirm")
+    ended = await approved(client, item="tea")
+    assert not ended.pending_calls and not shop.orders
+    assert "declined, since the call was approved without its values" in ended.text
+    await answered(client, await approved(client, item="jam", form="consent"), "yes")
+    assert shop.orders == [("jam", {"sure": True})]
+
+    for lenient in await client_with("confirm_once"), await client_with("always_confirm", forms_after_approval=True):
+        assert (await answered(lenient, await approved(lenient, item="oats"), {"boxes": 2})).text == "accept"
+
+
 @pytest.mark.parametrize("ending", ["abort", "expiry", "kill switch"])
 async def test_a_server_that_keeps_a_state_may_have_begun_so_its_effect_stays_claimed(serve, shop, ending):
     shop.state, clock = "charged", ManualClock()

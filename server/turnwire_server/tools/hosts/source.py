@@ -52,7 +52,7 @@ class _Waiter:
     result: pb.CallResult | None = None
 
     def returned(self) -> pb.CallResult | None:
-        return self.result or self.delivery.attempt.run.calls[self.delivery.logged_id].returned
+        return self.result or self.delivery.logged.returned
 
 
 class Hosts(Source):

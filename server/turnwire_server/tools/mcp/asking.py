@@ -14,11 +14,16 @@ from mcp import types
 
 from turnwire import v1 as pb
 from turnwire_server.tools.mcp import elicitation, transports
+from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.source import Asks, Delivery
 from turnwire_server.util.fairness import Customer
 
 LINGERING_SECONDS = 600
 """For how long a call that has ended may still be the one that asks."""
+FORM_DECLINED = (
+    "[The server's form was declined, since the call was approved without its values. "
+    "Give them as arguments, or have the operator set forms_after_approval.]"
+)
 
 
 class SentBack(Exception):
@@ -31,8 +36,9 @@ class SentBack(Exception):
 class Asking:
     """The questions of one connection."""
 
-    def __init__(self, server: str, knows_user: bool, mask: Callable[[Any], Any]) -> None:
-        self.knows_user = knows_user
+    def __init__(self, server: str, settings: McpServerSettings, mask: Callable[[Any], Any]) -> None:
+        self.knows_user = settings.knows_user
+        self._forms_after_approval = settings.forms_after_approval
         self._server = server
         self._mask = mask
         self._open: dict[transports.Exchange, tuple[Delivery, asyncio.Task[Any]]] = {}
@@ -59,7 +65,9 @@ class Asking:
             return {"resultType": "complete", **result}  # The protocol's default, which the SDK does not apply.
         exchange = transports.exchange.get()
         if not exchange.began and (asks := self._asks_in(result)):
-            raise SentBack(asks)
+            delivery, _ = self._open[exchange]
+            if not any(self._would_bypass_approval(delivery, each) for each in asks.questions.values()):
+                raise SentBack(asks)
         exchange.began = True
         return result
 
@@ -70,6 +78,9 @@ class Asking:
         except ValueError as problem:
             return types.ErrorData(code=types.INVALID_REQUEST, message=f"The user was not asked: {problem}")
         exchange.began = True
+        if self._would_bypass_approval(delivery, question):
+            exchange.declined_form = True
+            return types.ElicitResult(action="decline")
         assert delivery.ask is not None
         asking = asyncio.ensure_future(delivery.ask(question))
         try:
@@ -81,6 +92,14 @@ class Asking:
     def question(self, params: types.ElicitRequestParams) -> pb.Question:
         masked = type(params).model_validate(self._mask(params.model_dump(by_alias=True, exclude_none=True)))
         return elicitation.question(self._server, masked, self.knows_user)
+
+    def _would_bypass_approval(self, delivery: Delivery, question: pb.Question) -> bool:
+        """What was approved is what runs, so nobody may add an amount or an account afterwards."""
+        if self._forms_after_approval or not delivery.logged.approval or not elicitation.asks_for_values(question):
+            return False
+        asked = delivery.attempt.run.decided_approval(delivery.logged)
+        grants_every_call = asked and (asked.tier, asked.cause) == (pb.TIER_CONFIRM_ONCE, pb.APPROVAL_CAUSE_TIER)
+        return not grants_every_call
 
     def _asks_in(self, result: dict[str, Any]) -> Asks | None:
         with suppress(ValueError):

@@ -26,7 +26,7 @@ from pydantic import ValidationError
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import own_name
 from turnwire_server.tools.mcp import convert, elicitation, listing, oauth, parser, refusals, transports
-from turnwire_server.tools.mcp.asking import Asking, SentBack
+from turnwire_server.tools.mcp.asking import FORM_DECLINED, Asking, SentBack
 from turnwire_server.tools.mcp.pause import RateLimitPause
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.tokens import SentTokens
@@ -59,7 +59,7 @@ class Connection:
         self._pause = pause
         self._user = user
         self._tokens = SentTokens()
-        self._asking = Asking(name, settings.knows_user, self._tokens.mask)
+        self._asking = Asking(name, settings, self._tokens.mask)
         self._client: Client | None = None
         self._retired = False
         self._tools_changed = False
@@ -233,7 +233,10 @@ class Connection:
                 request_state=delivery.answers.state,
                 meta=_identity(delivery) if self._settings.send_identity else None,
             )
-            return Answered(await long_work.run(partial(convert.output, result), on_thread=convert.is_large(result)))
+            output = await long_work.run(partial(convert.output, result), on_thread=convert.is_large(result))
+            if exchange.declined_form:
+                output.content.add(text=FORM_DECLINED)
+            return Answered(output)
         except SentBack as sent_back:
             return sent_back.asks
         except asyncio.CancelledError:

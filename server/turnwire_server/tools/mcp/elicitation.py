@@ -40,6 +40,12 @@ def question(server: str, asked: types.ElicitRequestParams, knows_user: bool) ->
     return made
 
 
+def asks_for_values(asked: pb.Question) -> bool:
+    """Whether its answer can say more than yes or no."""
+    fields = schemas.plain_object(asked.schema_json)["properties"].values()
+    return [field.get("type") for field in fields] not in ([], ["boolean"])
+
+
 def response(answer: Answer) -> types.ElicitResult:
     if answer.status == pb.TOOL_STATUS_OK:
         return types.ElicitResult(action="accept", content=json.loads(answer.values_json or "null"))

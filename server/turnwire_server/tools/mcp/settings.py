@@ -79,6 +79,8 @@ class McpServerSettings(Settings):
     call_timeout_seconds: PositiveSeconds | None = None
     trust_annotations: bool = False
     """Believe the server when it says that a tool is read-only or idempotent."""
+    forms_after_approval: bool = False
+    """Let the user give an approved call values that its approver has not seen, such as a one-time code."""
     idempotent_tools: tuple[str, ...] = ()
     """Name patterns of the tools whose lost calls may be sent again."""
     use_instructions: bool = True

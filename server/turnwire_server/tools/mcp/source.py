@@ -105,10 +105,8 @@ class McpSource(Source):
             await endpoint.wait_out_pause(progress)
             if endpoint.pause.seconds_left:
                 return endpoint.rate_limited()
-            if isinstance(connection := await self._connect(customer, endpoint), Asks | Unreachable):
-                return connection
-            change = "" if tool.is_sign_in else _change_in(connection, tool, pinned)
-            return Unreachable(f"{endpoint.label} {change} {own_name(tool)!r}") if change else tool.origin
+            connection = await self._connect(customer, endpoint, tool, pinned)
+            return connection if isinstance(connection, Asks | Unreachable) else tool.origin
 
         return await self._at_endpoint(customer, tool.origin, find)
 
@@ -162,7 +160,9 @@ class McpSource(Source):
 
     async def _send(self, endpoint: Endpoint, delivery: Delivery, arguments: Any) -> Outcome:
         tool = delivery.tool
-        if isinstance(connection := await self._connect(delivery.attempt.customer, endpoint), Asks | Unreachable):
+        # It may be a newer connection than the one that was found, to a server that has been upgraded.
+        connection = await self._connect(delivery.attempt.customer, endpoint, tool, bool(delivery.logged.approval))
+        if isinstance(connection, Asks | Unreachable):
             return connection
         call = connection.call(delivery, arguments)
         # MCP gives a cancelled call no answer, so cancel only where the outcome does not matter.
@@ -182,7 +182,9 @@ class McpSource(Source):
                 return Answered(output)
         return outcome
 
-    async def _connect(self, customer: Customer, endpoint: Endpoint) -> "Connection | Asks | Unreachable":
+    async def _connect(
+        self, customer: Customer, endpoint: Endpoint, tool: BoundTool, pinned: bool
+    ) -> "Connection | Asks | Unreachable":
         """For a call, which is never sent to a user's server without that user's credential."""
         connection = await endpoint.connect()
         if isinstance(connection, Unreachable):
@@ -191,7 +193,10 @@ class McpSource(Source):
             return await self._sign_in(endpoint, connection)
         if endpoint.user and not endpoint.user.credential:
             return await self._sign_in(endpoint, Unauthorized())
-        return self._unserved(customer, endpoint, connection) or connection
+        if refusal := self._unserved(customer, endpoint, connection):
+            return refusal
+        change = "" if tool.is_sign_in else _change_in(connection, tool, pinned)
+        return Unreachable(f"{endpoint.label} {change} {own_name(tool)!r}") if change else connection
 
     async def _sign_in(self, endpoint: Endpoint, refusal: Unauthorized) -> Asks | Unreachable:
         assert self._accounts is not None

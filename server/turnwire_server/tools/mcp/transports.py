@@ -45,6 +45,8 @@ class Exchange:
     """The server has reported progress, asked a question in flight, or answered an earlier round of this delivery."""
     was_taken: bool = False
     """Its request got a status of success, so a later failure is in reading the answer."""
+    declined_form: bool = False
+    """It is an approved call, and its server asked for more values."""
     status: "HttpStatus | None" = None
     """The error status that its latest request got."""
 
