@@ -48,6 +48,16 @@ async def test_an_approval(start, bank, model, answer, words, paid):
     assert await nothing_is_pending(service.client)
 
 
+async def test_a_tool_step_can_ask_the_user(start):
+    step = '{ id = "ask", tool = "ask_user", args = { question = "Which?" } }'
+    client = (await start(f'builtin_tools = ["ask_user"]\noutput = "${{ask.text}}"\nsteps = [{step}]')).client
+    run = await client.start_workflow("flow")
+    call = await until(run, "call_waiting")
+    await client.resolve_call(call.session_id, call.call_id, "red")
+    await until(run, "run_ended")
+    assert (await run.result()).output == "red"
+
+
 @pytest.mark.parametrize(("answer", "words"), [("red", "red"), (None, "did not come in time")])
 async def test_a_question(start, model, answer, words):
     clock, model.script = ManualClock(), delegates(QUESTION)

@@ -15,12 +15,14 @@ from turnwire_server.policy.caller import DEFAULT_TENANT
 from turnwire_server.policy.rules import TierName
 from turnwire_server.policy.settings import AgentSettings, BudgetSettings, BuiltinName, Patterns, Policies
 from turnwire_server.tools import builtins
+from turnwire_server.tools.deferred import ASK_USER
 from turnwire_server.util.errors import ConfigError, Refused
 from turnwire_server.util.settings import read_toml, validate
 from turnwire_server.workflows import schedule, templates
 from turnwire_server.workflows.steps import AGENT_PREFIX, Procedure, Step, at
 
 _INLINE_KEYS = {*pb.Agent.DESCRIPTOR.fields_by_name, "output_schema"}
+_BUILTINS = {**builtins.DEFINITIONS, ASK_USER.name: ASK_USER}
 
 
 def _is_a_name(name: str) -> str:
@@ -149,7 +151,7 @@ def _check(workflow: Workflow, policies: Policies, mcp_servers: Collection[str])
                 raise ConfigError("tool: to hand work to a model, write an agent step")
             if not open_ended and step.tool not in workflow.builtin_tools:
                 raise ConfigError(f"tool: nothing in builtin_tools, mcp_servers or toolsets gives {step.tool!r}")
-            if step.tool in workflow.builtin_tools and (problem := unusable(step, builtins.DEFINITIONS[step.tool])):
+            if step.tool in workflow.builtin_tools and (problem := unusable(step, _BUILTINS[step.tool])):
                 raise ConfigError(problem)
 
 
