@@ -39,7 +39,7 @@ from turnwire_server.planning.workflows import for_child
 from turnwire_server.plugins import Plugins
 from turnwire_server.policy.daily_quotas import DailyQuotas
 from turnwire_server.rehearsal.running import Rehearsals
-from turnwire_server.rehearsal.stage import Theatre
+from turnwire_server.rehearsal.scratch_server import RealServer
 from turnwire_server.reloading import LiveConfig
 from turnwire_server.runs.aside import agent_worker
 from turnwire_server.runs.compact import CompactWorker
@@ -206,7 +206,7 @@ async def wire(
             known_tools,
             health,
             Backtests(journals.log, Config.model_fields),
-            Rehearsals(Theatre(services, mcp, config.retries, writes), planner),
+            Rehearsals(RealServer(services, mcp, config.retries, writes), planner),
             lambda: live.last_reload_failed,
         ),
     ]

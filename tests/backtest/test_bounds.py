@@ -8,7 +8,7 @@ from tests.support.drafts import calling, failed_cents, rule
 from tests.support.gating import Till, principal, refused
 from turnwire import Client, Tier
 from turnwire import v1 as pb
-from turnwire_server.backtest import running, sharing
+from turnwire_server.backtest import running, spare_time
 from turnwire_server.store.log import Log
 
 NEVER = rule("false")
@@ -90,7 +90,7 @@ class HeldReads:
 async def test_few_run_at_once_and_one_ends_when_its_caller_goes(serve, monkeypatch, limit, next_token):
     service = await serve(principal("ann", "a") + principal("bob", "b"), token="ann")
     await service.client.invoke("pay", {"cents": 5}, tools=[Till().tool])
-    monkeypatch.setattr(sharing, "MAX_AT_ONCE", limit)
+    monkeypatch.setattr(spare_time, "MAX_AT_ONCE", limit)
     reads = HeldReads(monkeypatch)
     first, second = (asyncio.create_task(service.client.backtest_rules(NEVER)) for _ in range(2))
     for _ in range(2):

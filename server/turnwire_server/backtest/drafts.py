@@ -25,7 +25,7 @@ Draft = dict[str, ToolRule]
 
 
 class _Placed(RootModel[Draft], defer_build=True):
-    """Has a rule's mistakes named as at load."""
+    """A draft as a model, so that a rule's mistakes are named as they are when a config loads."""
 
 
 async def read_draft(text: str, tenant: str, config_keys: Collection[str]) -> Draft:

@@ -9,7 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.backtest.drafts import Draft, read_draft
 from turnwire_server.backtest.judging import Judge, Selection
 from turnwire_server.backtest.report import GrowingReport
-from turnwire_server.backtest.sharing import Places, SpareTimeReader
+from turnwire_server.backtest.spare_time import Slots, SpareTimeReader
 from turnwire_server.policy import validation
 from turnwire_server.session.passages import Gated
 from turnwire_server.store import runs, sessions
@@ -24,15 +24,15 @@ Send = Callable[[pb.BacktestRulesResponse], Awaitable[None]]
 
 
 class Backtests:
-    """Those of one server."""
+    """Runs one server's backtests, a few at once."""
 
     def __init__(self, log: Log, config_keys: Collection[str]) -> None:
         self._log = log
         self._config_keys = config_keys
-        self._places = Places("backtests")
+        self._slots = Slots("backtests")
 
     async def run(self, tenant: str, request: pb.BacktestRulesRequest, send: Send) -> None:
-        with self._places.take(tenant):
+        with self._slots.take(tenant):
             validation.label(request.agent, "agent")
             draft = await read_draft(request.draft_toml, tenant, self._config_keys)
             await _Backtest(self._log, tenant, draft, request, send).run()

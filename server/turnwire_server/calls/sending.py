@@ -20,7 +20,7 @@ from turnwire_server.session.changes.questions import add_tools
 from turnwire_server.session.effects import state_after
 from turnwire_server.session.questions import latest_answers
 from turnwire_server.session.record_pb2 import BoundTool
-from turnwire_server.tools.hosts.waiting import MAX_PROGRESS_LENGTH, publish_progress
+from turnwire_server.tools.hosts.progress import MAX_PROGRESS_LENGTH, publish_progress
 from turnwire_server.tools.source import (
     Answered,
     Asks,

@@ -103,14 +103,14 @@ async def compact(
     least_gain = 1 if force or size > ceiling else limit // 10
 
     tail_room = min(limit // 5, goal // 2)
-    plan = await long_work.run(partial(_Plan, messages, sizes, pinned, tail_room, newest_room), on_thread=True)
-    compacted = await long_work.run(partial(plan.collapse, goal), on_thread=True)
-    left = await long_work.run(partial(plan.size_after, compacted), on_thread=True)
-    if left > goal and plan.summary_gain(goal, todos) >= least_gain:
-        summarised = await plan.summarise(goal, todos, summarise, int(summariser_window / max(scale, 1)))
-        if plan.size_after(summarised) < left:
+    split = await long_work.run(partial(_Split, messages, sizes, pinned, tail_room, newest_room), on_thread=True)
+    compacted = await long_work.run(partial(split.collapse, goal), on_thread=True)
+    left = await long_work.run(partial(split.size_after, compacted), on_thread=True)
+    if left > goal and split.summary_gain(goal, todos) >= least_gain:
+        summarised = await split.summarise(goal, todos, summarise, int(summariser_window / max(scale, 1)))
+        if split.size_after(summarised) < left:
             compacted = summarised
-            left = plan.size_after(summarised)
+            left = split.size_after(summarised)
     after = fixed + left
     if size - after < least_gain:
         return None
@@ -120,7 +120,7 @@ async def compact(
     return compacted
 
 
-class _Plan:
+class _Split:
     """A history split in two: the old messages, which may be shortened, and the tail, which stays.
 
     The pinned message is the user's newest. It always stays, so sizes here leave it out.

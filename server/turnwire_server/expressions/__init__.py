@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import cel
 
 MAX_LENGTH = 2000
-_EACH_TURN = "_turn"
+_ITERATION = "_iteration"
 _FIELD = re.compile(r"(?<![\w.])(\w+)\s*\.\s*(\w+)\b(?!\s*\()")
 _EXTENSIONS = ("join", "lowerAscii", "max", "min", "replace", "substring", "sum", "trim", "upperAscii")
 _BUILT_IN = frozenset(
@@ -99,10 +99,15 @@ class Expression:
         from cel.stdlib import STDLIB_FUNCTIONS
 
         # The library's `size` counts a string's bytes.
-        own = {"size": len, _EACH_TURN: bool, **{name: STDLIB_FUNCTIONS[name] for name in _EXTENSIONS}, **(fixed or {})}
+        own = {
+            "size": len,
+            _ITERATION: bool,
+            **{name: STDLIB_FUNCTIONS[name] for name in _EXTENSIONS},
+            **(fixed or {}),
+        }
         aliases = {name: f"_own_{name}" for name in (*own, *given)}
         self._source = source
-        self._program = cel.compile(syntax.redirected(source, aliases, aliases[_EACH_TURN]))
+        self._program = cel.compile(syntax.redirected(source, aliases, aliases[_ITERATION]))
         self._calls = _Calls(own)
         called = self._program.functions()
         # A new context for each evaluation would take a sixth of a rule's time.

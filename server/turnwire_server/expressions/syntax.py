@@ -32,12 +32,12 @@ def without_strings(source: str) -> str:
     return _STRING_OR_COMMENT.sub(lambda found: "" if found[0].startswith("//") else "''", source)
 
 
-def redirected(source: str, functions: Mapping[str, str], each_turn: str) -> str:
-    """With these functions renamed, and a call of `each_turn` before each turn of a loop."""
+def redirected(source: str, functions: Mapping[str, str], each_iteration: str) -> str:
+    """With these functions renamed, and a call of `each_iteration` before each iteration of a loop."""
 
     def replace(found: re.Match[str]) -> str:
         if found["variable"]:
-            return f"{found[0]} {each_turn}() ? null :"
+            return f"{found[0]} {each_iteration}() ? null :"
         return functions.get(found["function"], found[0])
 
     return _LOOP_OR_CALL.sub(replace, source)

@@ -13,9 +13,13 @@ MAX_FILES = 20
 _MOST = f"{MAX_FILES} PDFs, workbooks and Word files"
 
 
+def extractable(blocks: Iterable[pb.Block]) -> list[pb.Document]:
+    return [block.document for block in documents_in(blocks) if needs_extraction(block)]
+
+
 async def read_input(blocks: Iterable[pb.Block], field: str) -> None:
     """Completes the documents that a caller sent, or refuses the request."""
-    files = [block.document for block in documents_in(blocks) if needs_extraction(block)]
+    files = extractable(blocks)
     if len(files) > MAX_FILES:
         raise over_limit(f"{field} has over {_MOST}", field)
     for count, file in enumerate(files, 1):

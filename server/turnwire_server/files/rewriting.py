@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from turnwire import v1 as pb
-from turnwire_server.session.documents import documents_in, needs_extraction
+from turnwire_server.files.extraction import extractable
 
 
 class ShownFiles:
-    """Those files, by their bytes."""
+    """The files that a hook was shown, by their bytes."""
 
     def __init__(self, shown: Iterable[pb.Block]) -> None:
-        self._known = {file.data: file for file in _files_in(shown)}
+        self._known = {file.data: file for file in extractable(shown)}
 
     def rewritten(self, answer: Iterable[pb.Block]) -> list[pb.Block]:
         """The blocks whose file has another text. It must go on as that alone, since the file still holds the old."""
@@ -26,14 +26,10 @@ class ShownFiles:
 
     def complete(self, blocks: Iterable[pb.Block]) -> bool:
         """Gives the files their text back, which validation takes off. False if one is new, and they must be read."""
-        files = _files_in(blocks)
+        files = extractable(blocks)
         if any(file.data not in self._known for file in files):
             return False
         for file in files:
             known = self._known[file.data]
             file.page_count, file.extracted_text = known.page_count, known.extracted_text
         return True
-
-
-def _files_in(blocks: Iterable[pb.Block]) -> list[pb.Document]:
-    return [block.document for block in documents_in(blocks) if needs_extraction(block)]

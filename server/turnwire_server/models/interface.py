@@ -10,6 +10,7 @@ from turnwire_server.util.ticker import LazyReader
 
 MAX_REPLY_BYTES = 1 << 20
 """Text, thinking, arguments and replay data together. A reply and its approval then each fit one frame."""
+BlockKind = Literal["text", "thinking", "arguments"]
 
 
 @dataclass(slots=True, eq=False)
@@ -82,7 +83,7 @@ class Listener(Protocol):
     report: ModelReport
     """The parser fills it in."""
 
-    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
+    def delta(self, kind: BlockKind, block: int, text: str, tool_name: str = "") -> None:
         """More of a block. `tool_name` comes with a call's arguments."""
 
     def read_on_ticks(self, reader: LazyReader | None) -> bool:
@@ -100,4 +101,4 @@ class ModelError(Exception):
         self.retry_after = retry_after
         """Seconds, if the provider said when to come back."""
         self.recovers_in = recovers_in
-        """Seconds until the first resting key of the chain is usable again."""
+        """Seconds until the first cooldown among the keys of the chain ends."""

@@ -39,7 +39,7 @@ def look_up(provider: ProviderSettings, model: str) -> ModelInfo | None:
 
 
 class Prices:
-    """The sum that genai-prices would give, without the checks that make its own take 0.2 ms."""
+    """One model's prices. It gives the sum that genai-prices would, without the checks that make that take 0.2 ms."""
 
     def __init__(self, listing: ModelInfo | None, provider: ProviderSettings, settings: ModelSettings) -> None:
         self._listing = listing

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
+from turnwire_server.schemas.dialects import Dialect
 from turnwire_server.util.settings import Settings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -62,7 +63,7 @@ class ModelProfile(Settings):
 
     max_tools: PositiveInt = 128
     """In one request. Past it, a run has tool search."""
-    schema_dialect: Literal["standard", "anthropic", "basic"] = "standard"
+    schema_dialect: Dialect = "standard"
     """How tools' schemas are rewritten for it."""
     enforces_schema: bool = True
     """It can be held to an output schema, if its provider has the quirk `enforce_schema`."""

@@ -27,7 +27,7 @@ _NO_STATS = stats.Stats({}, {}, {})
 
 
 class Gauges:
-    """Exporters read these from their own threads, so what comes from the database is counted beforehand."""
+    """A server's gauges. Exporters read them from their own threads, so the database's are counted beforehand."""
 
     def __init__(self, meter: Meter, observed: Observed) -> None:
         self._observed = observed
@@ -67,11 +67,6 @@ class Gauges:
                 self._stats = await stats.collect(self._observed.journals.database, self._observed.tenants())
         except (StoreUnavailable, TimeoutError):
             self._stats = _NO_STATS
-
-    async def keep_counting(self) -> NoReturn:
-        while True:
-            await self.count()
-            await asyncio.sleep(STATS_SECONDS)
 
     async def measure_lag(self) -> NoReturn:
         while True:

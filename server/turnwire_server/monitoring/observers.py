@@ -7,7 +7,7 @@ from turnwire_server.monitoring.commits import trace_commit
 from turnwire_server.monitoring.observed import Observed
 from turnwire_server.monitoring.run_log import log_commit
 from turnwire_server.telemetry import Telemetry
-from turnwire_server.util.tasks import Tasks
+from turnwire_server.util.tasks import Tasks, every
 
 RenderMetrics = Callable[[], Awaitable[bytes]]
 
@@ -26,7 +26,7 @@ def observe(
     from opentelemetry.sdk.metrics import MeterProvider
 
     from turnwire_server.monitoring.counters import Counters
-    from turnwire_server.monitoring.gauges import Gauges, metrics_page
+    from turnwire_server.monitoring.gauges import STATS_SECONDS, Gauges, metrics_page
 
     meters = telemetry.meters or MeterProvider(shutdown_on_exit=False)
     meter = meters.get_meter("turnwire")
@@ -36,5 +36,5 @@ def observe(
     gauges = Gauges(meter, server)
     background.spawn(gauges.measure_lag())
     if telemetry.meters:
-        background.spawn(gauges.keep_counting())
+        background.spawn(every(STATS_SECONDS, gauges.count))
     return metrics_page(meters, gauges) if scraped else None

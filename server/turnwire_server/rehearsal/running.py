@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 from grpc import StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.backtest.sharing import Places, SpareTimeReader
+from turnwire_server.backtest.spare_time import Slots, SpareTimeReader
 from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents, validation
 from turnwire_server.policy.agents import NamedAgent
@@ -15,8 +15,8 @@ from turnwire_server.rehearsal import comparing
 from turnwire_server.rehearsal.past import Spent, spending_since
 from turnwire_server.rehearsal.recording import DELETED, Recording, recordings, unless_deleted
 from turnwire_server.rehearsal.scratch import ScratchDatabase
+from turnwire_server.rehearsal.scratch_server import RealServer, ScratchServer
 from turnwire_server.rehearsal.spending import Meter
-from turnwire_server.rehearsal.stage import Stage, Theatre
 from turnwire_server.session.children import traits_of
 from turnwire_server.session.content import clip
 from turnwire_server.session.state import SessionState
@@ -33,15 +33,15 @@ Send = Callable[[pb.RehearseResponse], Awaitable[None]]
 
 
 class Rehearsals:
-    """Those of one server."""
+    """Runs one server's rehearsals, a few at once."""
 
-    def __init__(self, theatre: Theatre, planner: Planner) -> None:
-        self._theatre = theatre
+    def __init__(self, real_server: RealServer, planner: Planner) -> None:
+        self._real_server = real_server
         self._planner = planner
-        self._places = Places("rehearsals")
+        self._slots = Slots("rehearsals")
 
     async def run(self, tenant: str, request: pb.RehearseRequest, send: Send) -> None:
-        with self._places.take(tenant):
+        with self._slots.take(tenant):
             if not validation.label(request.agent, "agent"):
                 raise invalid("agent", 'name the candidate, as in "support@8"')
             limit = validation.dollars(request.max_cost_usd, "max_cost_usd") if request.max_cost_usd else None
@@ -49,25 +49,31 @@ class Rehearsals:
             agent = agents.resolve(pb.Agent(), candidate, self._planner.policies, tenant)
             if agent.model:  # Or else each start named its own.
                 await self._planner.check_models(tenant, agent)
-            meter = Meter(self._theatre.services, tenant, agent.name, limit)
+            meter = Meter(self._real_server.services, tenant, agent.name, limit)
             meter.check_prices(agent)
             await migrate(empty := ScratchDatabase())
-            await _Rehearsal(self._theatre, empty, tenant, candidate, meter, send).run(request)
+            await _Rehearsal(self._real_server, empty, tenant, candidate, meter, send).run(request)
 
 
 class _Rehearsal:
-    """It plays one case at a time, so it weighs on the server as one more run would."""
+    """One rehearsal. It plays one case at a time, so it weighs on the server as one more run would."""
 
     def __init__(
-        self, theatre: Theatre, empty: ScratchDatabase, tenant: str, candidate: NamedAgent, meter: Meter, send: Send
+        self,
+        real_server: RealServer,
+        empty: ScratchDatabase,
+        tenant: str,
+        candidate: NamedAgent,
+        meter: Meter,
+        send: Send,
     ) -> None:
-        self._theatre = theatre
-        self._database = theatre.services.database
+        self._real_server = real_server
+        self._database = real_server.services.database
         self._tenant = tenant
         self._candidate = candidate
         self._meter = meter
         self._send = send
-        self._reader = SpareTimeReader(theatre.services.log, tenant)
+        self._reader = SpareTimeReader(real_server.services.log, tenant)
         self._progress = pb.RehearsalProgress()
         self._empty = empty
         self._spent: Spent = {}
@@ -78,7 +84,7 @@ class _Rehearsal:
         await self._send_part(
             pb.RehearsalReport(agent=self._candidate.definition.name, agent_version=self._candidate.version)
         )
-        rules = self._theatre.services.tool_rules(self._tenant)
+        rules = self._real_server.services.tool_rules(self._tenant)
         self._spent = await spending_since(self._reader, self._database, self._tenant, rules, utc_day(earliest))
         for session_id, run_ids in chosen.items():
             done_after = self._progress.runs_done + len(run_ids)
@@ -132,35 +138,35 @@ class _Rehearsal:
                 if self._meter.stopped_because or not real.run.info.HasField("receipt"):
                     return
                 case = await comparing.case_of(real, self._database, self._tenant)
-                stage = Stage(self._theatre, self._empty, self._tenant, self._candidate, real, self._meter)
-                async with aclosing(stage):
-                    await self._rehearse(real, stage, case)
+                server = ScratchServer(self._real_server, self._empty, self._tenant, self._candidate, real, self._meter)
+                async with aclosing(server):
+                    await self._rehearse(real, server, case)
                 case.reason = clip(case.reason, REASON_BYTES)
                 self._progress.runs_done += 1
                 await self._send_part(pb.RehearsalReport(cases=[case]))
                 self._reader.has_paused()
 
-    async def _rehearse(self, real: Recording, stage: Stage, case: pb.RehearsalCase) -> None:
+    async def _rehearse(self, real: Recording, server: ScratchServer, case: pb.RehearsalCase) -> None:
         """Fills in the other side of the case."""
         case.outcome, case.reason = pb.REHEARSAL_OUTCOME_INCOMPLETE, real.obstacle
         if real.obstacle:
             return
         usd_before = self._meter.usd
         try:
-            rehearsed = await stage.perform(self._spent)
+            rehearsed = await server.rehearse(self._spent)
             await self._meter.check_session()
         except Refused as refusal:
             if isinstance(refusal, StoreUnavailable) or refusal.reason == DELETED:
                 raise
             case.reason = f"the candidate would refuse its start: {refusal}"
             return
-        case.rehearsed.CopyFrom(await comparing.side_of(rehearsed, stage.scratch, self._tenant))
+        case.rehearsed.CopyFrom(await comparing.side_of(rehearsed, server.database, self._tenant))
         case.rehearsed.cost_usd = f"{usd:f}" if (usd := self._meter.usd - usd_before) else ""
         receipt = rehearsed.run.info.receipt
         has_failed = receipt.stop_reason == pb.STOP_REASON_DEAD_LETTER
         case.reason = self._meter.stopped_because or rehearsed.obstacle or (receipt.error.message if has_failed else "")
-        if stage.replay.new_calls:
-            case.outcome, case.reason = pb.REHEARSAL_OUTCOME_DIVERGED, comparing.divergence(*stage.replay.new_calls[0])
+        if server.replay.new_calls:
+            case.outcome, case.reason = pb.REHEARSAL_OUTCOME_DIVERGED, comparing.divergence(*server.replay.new_calls[0])
         comparing.compare(case, real, rehearsed)
         self._failures = self._failures + 1 if has_failed else 0
         if self._failures == MAX_FAILURES_IN_A_ROW:

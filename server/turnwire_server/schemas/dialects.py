@@ -7,12 +7,12 @@ from hashlib import sha256
 from typing import Any, Literal
 from urllib.parse import unquote
 
+from turnwire_server.schemas.cost import Schema
 from turnwire_server.schemas.json_pointers import at_pointer, below
 from turnwire_server.schemas.openapi import as_json_schema, make_bounds_numeric
 
 Dialect = Literal["standard", "anthropic", "basic"]
 """Draft 2020-12 with `items` on every array; that with plain property names; and that with only common keywords."""
-Schema = dict[str, Any]
 
 _ILLEGAL_IN_NAME = re.compile(r"[^a-zA-Z0-9_.-]")
 _MAX_NAME_LENGTH = 64

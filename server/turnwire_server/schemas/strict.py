@@ -8,7 +8,7 @@ import json
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from turnwire_server.schemas.dialects import Schema
+from turnwire_server.schemas.cost import Schema
 
 Enforcer = Literal["openai", "anthropic"]
 """OpenAI's form, which other servers take too, has no optional properties. Anthropic's has no recursion."""

@@ -6,7 +6,8 @@ It reads only types, properties and items, so it may allow what the validator wo
 from collections.abc import Iterable
 from typing import Any
 
-from turnwire_server.schemas.dialects import Schema, resolve
+from turnwire_server.schemas.cost import Schema
+from turnwire_server.schemas.dialects import resolve
 
 _TYPE_NAMES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number", str: "string"}
 _OBJECT: Schema = {"type": "object"}

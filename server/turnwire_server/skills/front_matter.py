@@ -9,7 +9,7 @@ from pathlib import Path
 
 from turnwire_server.util.errors import ConfigError
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _ENTRY = re.compile(r"""^["']?(\w[\w .-]*?)["']?[ \t]*[:：](.*(?:\n(?:[ \t#-].*)?$)*)""", re.MULTILINE)
 """A key at the start of a line, and its value with the lines that continue it."""
 _TEXT_WITH_HASH = re.compile(r"""[ \t]*[^\s"'>|#].* #\S""")
@@ -29,13 +29,13 @@ class FrontMatter:
     """The values of the `known` keys, at the top level or under `metadata`, however those keys are spelled."""
 
     def __init__(self, path: Path, text: str, known: Collection[str]) -> None:
-        if not (parts := _FRONT_MATTER.match(text)):
+        if not (parts := FRONT_MATTER.match(text)):
             raise ConfigError(f"{path}: it must begin with YAML front matter between two lines of ---")
-        self.body = parts[2]
+        self.body = text[parts.end() :]
         self.values: dict[str, object] = {}
         self.warnings: list[str] = []
         self._path = path
-        self._known = {_bare(key): key for key in known}
+        self._known = {bare_key(key): key for key in known}
         self._lines: dict[str, int] = {}
         self._unknown: list[_Entry] = []
         self._read(parts[1], _yaml(parts[1]), first_line=text.count("\n", 0, parts.start(1)) + 1)
@@ -56,9 +56,9 @@ class FrontMatter:
         parsed = whole if isinstance(whole, dict) else {}
         seen = set()
         # The top level comes last, so that it overrides `metadata`.
-        for entry in sorted(entries, key=lambda entry: _bare(entry.key) != "metadata"):
-            key = self._known.get(_bare(entry.key))
-            if _bare(entry.key) == "metadata" and not in_metadata:
+        for entry in sorted(entries, key=lambda entry: bare_key(entry.key) != "metadata"):
+            key = self._known.get(bare_key(entry.key))
+            if bare_key(entry.key) == "metadata" and not in_metadata:
                 self._read_metadata(entry, parsed.get(entry.key))
             elif key is None:
                 self._unknown.append(entry)
@@ -94,7 +94,7 @@ class FrontMatter:
         # `written_locks` finds a misspelt allowed-tools.
         missing = [bare for bare, key in self._known.items() if key not in (*self.values, "allowed-tools")]
         for entry in self._unknown:
-            for meant in get_close_matches(_bare(entry.key), missing, n=1, cutoff=0.85):
+            for meant in get_close_matches(bare_key(entry.key), missing, n=1, cutoff=0.85):
                 advice = f"did you mean {self._known[meant]}?"
                 self.warnings.append(f"{self._path}:{entry.line}: the key {entry.key} is ignored; {advice}")
 
@@ -108,7 +108,7 @@ def _entries(text: str, first_line: int) -> Iterator[_Entry]:
         yield _Entry(entry[1], entry[2], line)
 
 
-def _bare(key: str) -> str:
+def bare_key(key: str) -> str:
     """The same for allowed-tools, allowed_tools and allowedTools."""
     return re.sub(r"[-_ ]", "", key).lower()
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
+from turnwire_server.skills.front_matter import FRONT_MATTER, bare_key
+
 COMMAS = "[,，、;；،]"
 KEY_SIMILARITY = 0.8
-_FENCED = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _KEY = re.compile(r"""[\s{"'-]*([a-z]{3,9}[-_ ]?[a-z]{3,6})["']?(\s*[:：=]|\s|$)(.*)""", re.IGNORECASE)
 _COMMENT = re.compile(r"(^|\s)#.*")
 
@@ -19,7 +20,7 @@ def tool_patterns(text: str) -> list[str]:
 def written_locks(text: str) -> Iterator[tuple[int, str]]:
     """Each pattern under a key that is nearly `allowed-tools`, however it is indented, with that key's line."""
     key_line = key_depth = 0
-    for number, line in enumerate((fenced[0] if (fenced := _FENCED.match(text)) else text).splitlines(), 1):
+    for number, line in enumerate((fenced[0] if (fenced := FRONT_MATTER.match(text)) else text).splitlines(), 1):
         value = _COMMENT.sub("", line)
         depth = len(line) - len(line.lstrip())
         # An indented line with no colon is prose in a description.
@@ -33,6 +34,6 @@ def written_locks(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _is_the_key(key: str) -> bool:
-    bare = re.sub(r"[-_ ]", "", key).lower()
+    bare = bare_key(key)
     # `disallowed-tools` is a key of other programs.
     return not bare.startswith("dis") and SequenceMatcher(None, bare, "allowedtools").ratio() >= KEY_SIMILARITY

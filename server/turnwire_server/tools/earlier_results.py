@@ -21,7 +21,7 @@ from turnwire_server.util import long_work
 
 
 class Unreadable(Exception):
-    """The message tells the model why."""
+    """A result or an attachment cannot be had. The message tells the model why."""
 
 
 async def transformed(plugins: Plugins, run: pb.RunInfo, history: list[pb.Message]) -> list[pb.Message]:

@@ -35,7 +35,7 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 class InvalidCall(Exception):
-    """The message tells the model the cause, and what to do."""
+    """A call names no tool, or has bad arguments. The message tells the model the cause, and what to do."""
 
 
 @lru_cache(maxsize=1 << 14)

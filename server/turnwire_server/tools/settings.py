@@ -4,7 +4,7 @@ from turnwire_server.util.settings import PositiveSeconds, Settings
 
 
 class Timeouts(Settings):
-    """All in seconds."""
+    """The server's deadlines, in seconds."""
 
     find_host: PositiveSeconds = 60
     host_reconnect: PositiveSeconds = 30

@@ -17,7 +17,7 @@ def retry_after_in(headers: Mapping[str, str], now: float) -> float | None:
     return as_wait(headers.get("retry-after-ms", ""), unit=0.001) or as_wait(text)
 
 
-def as_wait(number: str, unit: float = 1) -> float | None:
+def as_wait(number: str | float, unit: float = 1) -> float | None:
     try:
         seconds = float(number) * unit
     except ValueError:

@@ -21,7 +21,7 @@ TIMEOUT_SECONDS = 15
 _system_certificates = cache(ssl.create_default_context)
 
 
-class DeliveryFailure(NamedTuple):
+class PostFailure(NamedTuple):
     """Why an item was not accepted."""
 
     cause: str
@@ -36,7 +36,7 @@ def body_of(item: pb.Activity) -> bytes:
     return orjson.dumps({**fields, "timestamp": event["time"], "data": event[item.type]})
 
 
-async def post(webhook: WebhookSettings, item: pb.Activity) -> DeliveryFailure | None:
+async def post(webhook: WebhookSettings, item: pb.Activity) -> PostFailure | None:
     body = body_of(item)
     now = datetime.now(UTC).replace(microsecond=0)
     signers = [standardwebhooks.Webhook(each.get_secret_value()) for each in (webhook.secret, *webhook.old_secrets)]
@@ -56,18 +56,18 @@ async def post(webhook: WebhookSettings, item: pb.Activity) -> DeliveryFailure |
         ):
             return None if response.is_success else _refusal(response)
     except TimeoutError:
-        return DeliveryFailure(f"it did not answer within {TIMEOUT_SECONDS} s")
+        return PostFailure(f"it did not answer within {TIMEOUT_SECONDS} s")
     except httpx.ConnectError as error:
-        return DeliveryFailure(f"cannot connect to {webhook.host}: {error}")
+        return PostFailure(f"cannot connect to {webhook.host}: {error}")
     except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         # Their messages may quote the whole URL.
-        return DeliveryFailure(f"the request failed ({type(error).__name__})")
+        return PostFailure(f"the request failed ({type(error).__name__})")
 
 
-def _refusal(response: httpx.Response) -> DeliveryFailure:
+def _refusal(response: httpx.Response) -> PostFailure:
     cause = f"it answered with HTTP status {response.status_code}"
     if response.status_code == httpx.codes.GONE:
-        return DeliveryFailure(f"{cause}, and is disabled until `turnwire webhooks --resume`", math.inf)
+        return PostFailure(f"{cause}, and is disabled until `turnwire webhooks --resume`", math.inf)
     if seconds := math.ceil(retry_after_in(response.headers, datetime.now(UTC).timestamp()) or 0):
-        return DeliveryFailure(f"{cause}, and asked for a wait of {seconds} s", seconds)
-    return DeliveryFailure(cause)
+        return PostFailure(f"{cause}, and asked for a wait of {seconds} s", seconds)
+    return PostFailure(cause)

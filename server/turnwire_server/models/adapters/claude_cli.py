@@ -23,7 +23,7 @@ from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelErr
 from turnwire_server.models.keys.pool import Key
 from turnwire_server.models.settings import ProviderSettings
 from turnwire_server.session import documents
-from turnwire_server.util.retry_after import LONGEST_WAIT_SECONDS
+from turnwire_server.util.retry_after import as_wait
 
 MAX_LINE_BYTES = 8 * MAX_REPLY_BYTES
 """A whole reply comes again as one line, with JSON's escapes."""
@@ -178,8 +178,7 @@ class _Output:
             case {"type": "assistant", "error": str(kind)}:
                 self._status = _STATUSES.get(kind, 0)
             case {"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", "resetsAt": int(moment)}}:
-                wait = moment - time.time()
-                self._retry_after = min(wait, LONGEST_WAIT_SECONDS) if wait > 0 else None
+                self._retry_after = as_wait(moment - time.time())
             case {"type": "result"}:
                 return self._finish(line)
         return None

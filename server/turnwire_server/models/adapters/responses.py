@@ -8,12 +8,12 @@ import orjson
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.base import NOTHING, Adapter, arguments, data_url, is_file, pdf_fields, result_text
 from turnwire_server.models.adapters.caching import OPENAI_MARK, with_prefix_marked
-from turnwire_server.models.adapters.stream_parser import Json, Kind, Part, StreamParser, as_text
+from turnwire_server.models.adapters.stream_parser import Json, Part, StreamParser, as_text
 from turnwire_server.models.errors import classify
-from turnwire_server.models.interface import Listener, ModelRequest, ToolSpec, Turn
+from turnwire_server.models.interface import BlockKind, Listener, ModelRequest, ToolSpec, Turn
 from turnwire_server.models.provider_tools import WEB_SEARCH
 
-_DELTAS: dict[str, Kind] = {
+_DELTAS: dict[str, BlockKind] = {
     "response.output_text.delta": "text",
     "response.refusal.delta": "text",
     "response.reasoning_text.delta": "thinking",
@@ -21,7 +21,7 @@ _DELTAS: dict[str, Kind] = {
     "response.reasoning_summary_text.delta": "thinking",
     "response.function_call_arguments.delta": "arguments",
 }
-_ITEMS: dict[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "arguments"}
+_ITEMS: dict[str, BlockKind] = {"message": "text", "reasoning": "thinking", "function_call": "arguments"}
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _MIN_OUTPUT_TOKENS = 16
 _BETWEEN_SUMMARIES = "\n\n"
@@ -34,7 +34,7 @@ class ResponsesParser(StreamParser):
 
     def __init__(self, listener: Listener) -> None:
         super().__init__(listener)
-        self._latest: dict[Kind, Part] = {}
+        self._latest: dict[BlockKind, Part] = {}
         self._named: dict[Any, Part] = {}
         self._refused = False
 
@@ -60,7 +60,7 @@ class ResponsesParser(StreamParser):
         events = [{"type": "response.output_item.done", "output_index": index, "item": item} for index, item in items]
         return [*events, {"type": "response.completed", "response": reply}]
 
-    def _part(self, kind: Kind, index: Any, item_id: Any, new: bool = False) -> Part:
+    def _part(self, kind: BlockKind, index: Any, item_id: Any, new: bool = False) -> Part:
         """Only the index is stable on Copilot. llama.cpp gives none, and no id on a call."""
         if index is not None:
             return self.open((kind, index), kind)

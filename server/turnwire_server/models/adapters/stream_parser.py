@@ -5,18 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import orjson
 
 from turnwire import v1 as pb
+from turnwire.content import valid_unicode
 from turnwire_server.models.adapters.sse import MAX_EVENT_BYTES, SseSplitter
 from turnwire_server.models.errors import ReplyTooLarge, classify
-from turnwire_server.models.interface import MAX_REPLY_BYTES, Listener, ModelError, Reply
+from turnwire_server.models.interface import MAX_REPLY_BYTES, BlockKind, Listener, ModelError, Reply
 from turnwire_server.session.model_reports import PRICE_TERMS
 
 Json = dict[str, Any]
-Kind = Literal["text", "thinking", "arguments"]
 
 OPEN_TAG = "<think>"
 CLOSE_TAG = "</think>"
@@ -33,7 +33,7 @@ _STREAMED_FIELDS = frozenset(
 class Part:
     """A block that is being read. Parsers append to `pending`, which the listener gets once for each network read."""
 
-    kind: Kind
+    kind: BlockKind
     index: int
     pending: list[str] = field(default_factory=list)
     emitted: list[str] = field(default_factory=list)
@@ -169,7 +169,7 @@ class StreamParser(ABC):
         """For an API that closes its blocks. With no arguments yet, such a call would run on its defaults."""
         return any(part.kind == "arguments" and part.empty and not part.closed for part in self.parts.values())
 
-    def open(self, key: Hashable, kind: Kind) -> Part:
+    def open(self, key: Hashable, kind: BlockKind) -> Part:
         if (part := self.parts.get(key)) is None:
             if len(self.parts) >= MAX_BLOCKS:
                 raise ReplyTooLarge(f"the reply has over {MAX_BLOCKS} calls or other blocks")
@@ -206,7 +206,7 @@ class StreamParser(ABC):
         try:
             self.size += len(orjson.dumps(kept))
         except orjson.JSONEncodeError:
-            kept = json.loads(_valid_text(as_text(kept)))
+            kept = json.loads(valid_unicode(as_text(kept)))
             self.size += len(orjson.dumps(kept))
         return kept
 
@@ -252,7 +252,7 @@ class StreamParser(ABC):
                     if "\ud800" <= text[-1] <= "\udbff" and self.stop is None:
                         part.pending.append(text[-1])
                         text = text[:-1]
-                    text = _valid_text(text)
+                    text = valid_unicode(text)
                 self.size += len(text.encode())
                 if text and self.size <= MAX_REPLY_BYTES:
                     part.emitted.append(text)
@@ -307,20 +307,15 @@ def as_text(value: Any) -> str:
 
 def _parse_exactly(data: bytes | bytearray) -> Any:
     """Slow, but it keeps every digit, and turns bad UTF-8 and lone surrogates into U+FFFD."""
-    return json.loads(_valid_text(as_text(json.loads(data.decode(errors="replace")))))
+    return json.loads(valid_unicode(as_text(json.loads(data.decode(errors="replace")))))
 
 
 def _valid_except_in_deltas(members: Json) -> Json:
     """Only streamed text may keep half of a surrogate pair, since only there can the other half follow."""
     return {
-        name: _valid_text(value) if isinstance(value, str) and name not in _STREAMED_FIELDS else value
+        name: valid_unicode(value) if isinstance(value, str) and name not in _STREAMED_FIELDS else value
         for name, value in members.items()
     }
-
-
-def _valid_text(text: str) -> str:
-    """Each pair of surrogates becomes its character, and a lone one U+FFFD."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _label(value: Any) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
 from itertools import groupby
-from typing import Literal, cast
+from typing import cast
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.json_members import members
 from turnwire_server.models.adapters.stream_parser import MAX_BLOCKS
 from turnwire_server.models.errors import ReplyTooLarge
-from turnwire_server.models.interface import Listener, ModelRequest, Reply, ToolSpec, Turn
+from turnwire_server.models.interface import BlockKind, Listener, ModelRequest, Reply, ToolSpec, Turn
 from turnwire_server.util.wording import short_name
 
 Complete = Callable[[ModelRequest, Listener], Awaitable[Reply]]
@@ -117,7 +117,7 @@ class _ProseListener:
         self._held = ""
         self._acting = False
 
-    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
+    def delta(self, kind: BlockKind, block: int, text: str, tool_name: str = "") -> None:
         if kind != "text":
             self._listener.delta(kind, block, text, tool_name)
         elif not self._acting:

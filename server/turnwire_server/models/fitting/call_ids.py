@@ -7,7 +7,7 @@ from turnwire import v1 as pb
 
 
 class RenamedCalls(Sequence[pb.Block]):
-    """A turn is encoded once, and then lives as long as its run. So its copies can be dropped, and made again."""
+    """Renamed copies of blocks. A turn is encoded once and outlives that, so they can be dropped, and made again."""
 
     __slots__ = ("_blocks", "_call_ids", "_copies")
 

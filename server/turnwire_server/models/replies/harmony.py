@@ -16,7 +16,7 @@ MAX_USES = 2
 """Of each action, between two clean replies."""
 
 _MARKER = r"\bto=functions\.[\w-]+"
-_SUSPECT = re.compile(rf"(?P<token><\|(?:start|end|channel|message|call|return)\|>)|{_MARKER}", re.ASCII)
+_TOKEN_OR_MARKER = re.compile(rf"(?P<token><\|(?:start|end|channel|message|call|return)\|>)|{_MARKER}", re.ASCII)
 _SECOND_MARKER = re.compile(_MARKER, re.ASCII)
 _CHANNEL_WORD = re.compile(r"\b(?:analysis|commentary|final|assistant|user|system|developer|tool)+[ \t]*\Z", re.ASCII)
 _GLITCH_WORD = "(?:changedFiles|RTLU|Jsii|Japgolly)"
@@ -157,9 +157,9 @@ def _scan(text: str) -> tuple[int, set[str]]:
     signals: set[str] = set()
     if "<|" in text or "to=functions." in text:
         prose = _Prose("\n".join(_without_code(text.split("\n"))))
-        for suspect in _SUSPECT.finditer(prose.text):
-            if found := {"control_token"} if suspect["token"] else prose.second_signs(*suspect.span()):
-                first = min(first, suspect.start())
+        for candidate in _TOKEN_OR_MARKER.finditer(prose.text):
+            if found := {"control_token"} if candidate["token"] else prose.second_signs(*candidate.span()):
+                first = min(first, candidate.start())
                 signals |= found
     return text.rfind("\n", 0, first) + 1, signals
 

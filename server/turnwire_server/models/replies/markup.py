@@ -8,7 +8,7 @@ import orjson
 
 from turnwire import v1 as pb
 from turnwire_server.models.adapters.stream_parser import CLOSE_TAG, OPEN_TAG, is_object
-from turnwire_server.models.interface import Listener, ModelRequest, Reply
+from turnwire_server.models.interface import BlockKind, Listener, ModelRequest, Reply
 
 CALL_REMINDER = (
     "No tool was called: your reply held a call as plain text, and text is never run. "
@@ -36,7 +36,7 @@ class ThinkTagListener:
         self._held = ""
         self._block = 0
 
-    def delta(self, kind: Literal["text", "thinking", "arguments"], block: int, text: str, tool_name: str = "") -> None:
+    def delta(self, kind: BlockKind, block: int, text: str, tool_name: str = "") -> None:
         if self._place == "answer" or kind != "text":
             self._is_opened &= kind != "thinking"
             self._listener.delta(kind, block, text, tool_name)

@@ -17,7 +17,7 @@ class Sharer(NamedTuple):
 
 
 class Sharing(NamedTuple):
-    """What one config says of that. A shared toolset is stored, and its hosts are listed, under its own tenant only."""
+    """Who serves whom, by one config. A shared toolset and its hosts are listed under its own tenant only."""
 
     sharers: Mapping[str, Sharer]
     """By principal, in the config's order."""

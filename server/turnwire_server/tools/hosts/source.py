@@ -21,9 +21,9 @@ from turnwire_server.store.log import SessionRef
 from turnwire_server.store.note_pb2 import Note, Registration, Seek
 from turnwire_server.tools.hosts.connection import HostConnection
 from turnwire_server.tools.hosts.directory import Directory
+from turnwire_server.tools.hosts.progress import MAX_PROGRESS_LENGTH, announcing_wait, publish_progress
 from turnwire_server.tools.hosts.relay import HOST_WENT_AWAY, Relay
 from turnwire_server.tools.hosts.sharing import Sharing
-from turnwire_server.tools.hosts.waiting import MAX_PROGRESS_LENGTH, announcing_wait, publish_progress
 from turnwire_server.tools.redacting import redacted_result
 from turnwire_server.tools.settings import Timeouts
 from turnwire_server.tools.source import (

@@ -58,7 +58,7 @@ def stand_in(server: str) -> BoundTool:
 
 
 class Accounts:
-    """It exists only if the config has `per_user` servers, and knows only those."""
+    """Users' sign-ins to the config's `per_user` servers. A config with none has no `Accounts`."""
 
     def __init__(self, servers: Mapping[str, McpServerSettings], credentials: Credentials, clock: Clock) -> None:
         self.credentials = credentials

@@ -26,8 +26,8 @@ from pydantic import ValidationError
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import own_name
 from turnwire_server.tools.mcp import convert, elicitation, listing, oauth, parser, refusals, transports
-from turnwire_server.tools.mcp.asking import FORM_DECLINED, Asking, SentBack
 from turnwire_server.tools.mcp.pause import RateLimitPause
+from turnwire_server.tools.mcp.questions import FORM_DECLINED, Questions, SentBack
 from turnwire_server.tools.mcp.settings import McpServerSettings
 from turnwire_server.tools.mcp.tokens import SentTokens
 from turnwire_server.tools.mcp.user import Unauthorized, User
@@ -59,7 +59,7 @@ class Connection:
         self._pause = pause
         self._user = user
         self._tokens = SentTokens()
-        self._asking = Asking(name, settings, self._tokens.mask)
+        self._questions = Questions(name, settings, self._tokens.mask)
         self._client: Client | None = None
         self._retired = False
         self._tools_changed = False
@@ -79,7 +79,7 @@ class Connection:
         """Cancelling the task tells the server to stop."""
         exchange = transports.Exchange()
         task = asyncio.create_task(self._call(delivery, arguments, exchange))
-        self._asking.follow(exchange, delivery, task)
+        self._questions.follow(exchange, delivery, task)
         self._calls.add(task)
         task.add_done_callback(self._forget)
         return task
@@ -173,9 +173,9 @@ class Connection:
             transport,
             client_info=_CLIENT_INFO,
             message_handler=self._notified,
-            middleware=[listing.sift, self._asking.intercept, self._tokens.mask_results],
-            elicitation_callback=self._asking.elicit,
-            elicitation_capabilities=elicitation.capabilities(self._asking.knows_user),
+            middleware=[listing.sift, self._questions.intercept, self._tokens.mask_results],
+            elicitation_callback=self._questions.elicit,
+            elicitation_capabilities=elicitation.capabilities(self._questions.knows_user),
             cache=None,
             validate_tool_results=False,
             **options,
@@ -246,7 +246,7 @@ class Connection:
             raise
         except Exception as error:
             if visits := refusals.visits_in(error):
-                return await refusals.after_visits(visits, self._label, self._asking, delivery)
+                return await refusals.after_visits(visits, self._label, self._questions, delivery)
             return self._failure(name, error, exchange)
 
     def _failure(self, name: str, error: Exception, exchange: transports.Exchange) -> Outcome | Unauthorized:

@@ -9,7 +9,7 @@ MAX_SECONDS = 3600
 
 
 class RateLimitPause:
-    """One server's, which outlasts its connections."""
+    """The wait that one server has asked for, which outlasts its connections."""
 
     def __init__(self) -> None:
         self._until = 0.0

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from turnwire_server.store.credentials import Account
 from turnwire_server.tools.mcp.endpoint import Endpoint
 from turnwire_server.tools.mcp.user import User
+from turnwire_server.util.fairness import counted
 
 MAX_IDLE = 256
 IDLE_SECONDS = 300
 
 
 class UserEndpoints:
-    """One that is in use is never closed. The limits on runs and on their calls bound those."""
+    """Each account's endpoint. One in use is never closed: the limits on runs and on their calls bound those."""
 
     def __init__(self, make: Callable[[User], Endpoint]) -> None:
         self._make = make
@@ -35,20 +36,18 @@ class UserEndpoints:
             endpoint = self._latest[user.account] = self._make(user)
         elif timer := self._idle.pop(endpoint, None):
             timer.cancel()
-        self._uses[endpoint] += 1
         try:
-            yield endpoint
+            with counted(self._uses, endpoint):
+                yield endpoint
         finally:
-            self._uses[endpoint] -= 1
-            if not self._uses[endpoint]:
-                del self._uses[endpoint]
-                self._rest(endpoint, is_current=self._latest.get(user.account) is endpoint)
+            if endpoint not in self._uses:
+                self._release(endpoint, is_current=self._latest.get(user.account) is endpoint)
 
     def close(self) -> None:
         for endpoint in [*self._uses, *self._idle]:
             self._close(endpoint)
 
-    def _rest(self, endpoint: Endpoint, *, is_current: bool) -> None:
+    def _release(self, endpoint: Endpoint, *, is_current: bool) -> None:
         if is_current:
             self._idle[endpoint] = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._close, endpoint)
         else:

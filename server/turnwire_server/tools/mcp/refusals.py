@@ -12,8 +12,8 @@ from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
 from turnwire import v1 as pb
-from turnwire_server.tools.mcp.asking import Asking
 from turnwire_server.tools.mcp.elicitation import MAX_URL_LENGTH
+from turnwire_server.tools.mcp.questions import Questions
 from turnwire_server.tools.source import Answered, Delivery, Outcome, Unsure
 
 MAX_ADDRESSES = 5
@@ -45,15 +45,15 @@ def visits_in(error: BaseException) -> list[types.ElicitRequestURLParams]:
 
 
 async def after_visits(
-    visits: Sequence[types.ElicitRequestURLParams], label: str, asking: Asking, delivery: Delivery
+    visits: Sequence[types.ElicitRequestURLParams], label: str, questions: Questions, delivery: Delivery
 ) -> Answered:
     """Where the server cannot tell users apart, the address goes in a warning, which no model or end user sees."""
     wishes = []
-    if asking.knows_user and delivery.ask:
+    if questions.knows_user and delivery.ask:
         text = f"{label} needed the user to open a web page first, which they have now done."
         try:
             for each in visits:
-                if (await delivery.ask(asking.question(each))).status != pb.TOOL_STATUS_OK:
+                if (await delivery.ask(questions.question(each))).status != pb.TOOL_STATUS_OK:
                     raise ValueError("they have not")
         except ValueError as problem:
             text = f"{label} needs the user to open a web page first, but {problem}."

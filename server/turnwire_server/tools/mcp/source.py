@@ -247,9 +247,8 @@ def _change_in(connection: "Connection", tool: BoundTool, pinned: bool) -> str:
     """What has become of the tool since its run was planned, if that keeps a call from it."""
     if (offered := connection.listing.tools.get(own_name(tool))) is None:
         return "no longer offers"
-    return (
-        "has changed the schema of" if pinned and offered.input_schema_json != tool.definition.input_schema_json else ""
-    )
+    has_changed = offered.input_schema_json != tool.definition.input_schema_json
+    return "has changed the schema of" if pinned and has_changed else ""
 
 
 def _left_out(server: str, reasons: Mapping[str, str]) -> list[str]:

@@ -13,7 +13,7 @@ _REMEMBERED = 4
 
 
 class SentTokens(httpx2.Auth):
-    """It stands in front of the connection's authentication, to see what that adds."""
+    """The latest tokens that a connection has sent, which it learns by wrapping that connection's authentication."""
 
     _auth: httpx2.Auth
 

@@ -50,7 +50,7 @@ MAX_CAPACITY_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Theatre:
+class RealServer:
     """What a rehearsal takes from the real server."""
 
     services: Services
@@ -73,21 +73,21 @@ class _PastClock(Clock):
         await self._clock.wait(event, None if until is None else until + self._lag)
 
 
-class Stage:
-    """Nothing that it gives a worker can reach a tool, or write to the real store. Only the meter does that."""
+class ScratchServer:
+    """The server for one case. Its workers can reach no tool, and only its meter writes to the real store."""
 
     def __init__(
         self,
-        theatre: Theatre,
+        real_server: RealServer,
         empty: ScratchDatabase,
         tenant: str,
         candidate: NamedAgent,
         real: Recording,
         meter: Meter,
     ) -> None:
-        live = theatre.services
-        self.scratch = scratch = ScratchDatabase(empty)
-        self._theatre, self._real, self._meter = theatre, real, meter
+        live = real_server.services
+        self.database = scratch = ScratchDatabase(empty)
+        self._real_server, self._real, self._meter = real_server, real, meter
         self._key = SessionRef(tenant, real.run.info.session_id)
         self._changed = asyncio.Event()
         self._session_ids = {self._key.session_id}
@@ -99,7 +99,7 @@ class Stage:
         evidence = EvidenceCache(journals, live.tool_rules)
         builtins = BuiltinSource(memories, journals, live.plugins, live.sandboxes)
         self.replay = replay = Replay(real, builtins, self._changed)
-        binder = ToolBinder(hosts, NoAccounts(theatre.mcp, real))
+        binder = ToolBinder(hosts, NoAccounts(real_server.mcp, real))
         self._planner = planner = RehearsalPlanner(live, binder, candidate, real, meter)
         sources: dict[str, Source] = defaultdict(lambda: replay)
         sources[DELEGATE] = SubAgents(journals, partial(for_child, planner))
@@ -130,10 +130,10 @@ class Stage:
             sandboxes=live.sandboxes,
             plan_with_tools=planner.with_tools_of,
         )
-        retries = theatre.retries.model_copy(
+        retries = real_server.retries.model_copy(
             update={
-                "deliveries": min(theatre.retries.deliveries, MAX_DELIVERIES),
-                "max_capacity_seconds": min(theatre.retries.max_capacity_seconds, MAX_CAPACITY_SECONDS),
+                "deliveries": min(real_server.retries.deliveries, MAX_DELIVERIES),
+                "max_capacity_seconds": min(real_server.retries.max_capacity_seconds, MAX_CAPACITY_SECONDS),
             }
         )
         workers = {pb.RUN_KIND_AGENT: partial(RehearsalWorker, replay)}
@@ -141,7 +141,7 @@ class Stage:
         self._scheduler = LocalScheduler(journals, self._attempts, own_runs_only=True)
         journals.observers[:] = [evidence, meter.committed, self._committed]
 
-    async def perform(self, spent: Spent) -> Recording:
+    async def rehearse(self, spent: Spent) -> Recording:
         """Runs the candidate until it ends or diverges. Refuses if it would have refused the real run's start."""
         plan = await self._planner.for_start(self._key.tenant)
         self.replay.allow_time(plan.agent.budget)
@@ -184,17 +184,17 @@ class Stage:
             try:
                 await self._halting
             finally:
-                await self.scratch.close()
+                await self.database.close()
                 # These cycles would keep the recording until the next full collection, which may be many cases away.
                 self._journals.observers.clear()
                 for session_id in self._session_ids:
                     self._journals.note_new_sequence(session_id, sessions.DELETED)
 
-        await self._theatre.writes.shielded(close())
+        await self._real_server.writes.shielded(close())
 
     @cached_property
     def _halting(self) -> asyncio.Task[None]:
-        return self._theatre.writes.spawn(self._halt())
+        return self._real_server.writes.spawn(self._halt())
 
     async def _halt(self) -> None:
         """A drain cuts off a request in flight, and logs what it is thought to have cost."""

@@ -18,8 +18,8 @@ BUSY_SECONDS = 0.0002
 """The process is busy if others take this much CPU in one pause."""
 
 
-class Places:
-    """One server's places for a kind of long work, such as "backtests"."""
+class Slots:
+    """One server's slots for a kind of long work, such as "backtests"."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind

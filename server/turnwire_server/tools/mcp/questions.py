@@ -33,7 +33,7 @@ class SentBack(Exception):
         self.asks = asks
 
 
-class Asking:
+class Questions:
     """The questions of one connection."""
 
     def __init__(self, server: str, settings: McpServerSettings, mask: Callable[[Any], Any]) -> None:
@@ -50,9 +50,9 @@ class Asking:
     def follow(self, exchange: transports.Exchange, delivery: Delivery, task: asyncio.Task[Any]) -> None:
         def forget(_: object) -> None:
             del self._open[exchange]
-            self._note(delivery.attempt.customer)
+            self._saw_call_of(delivery.attempt.customer)
 
-        self._note(delivery.attempt.customer)
+        self._saw_call_of(delivery.attempt.customer)
         self._open[exchange] = (delivery, task)
         task.add_done_callback(forget)
 
@@ -114,7 +114,7 @@ class Asking:
                 return Asks({key: self.question(each) for key, each in asked.items()}, required.request_state)
         return None
 
-    def _note(self, customer: Customer) -> None:
+    def _saw_call_of(self, customer: Customer) -> None:
         if customer != self._latest_customer:
             self._latest_customer, self._others_until = customer, self._latest_until
         self._latest_until = time.monotonic() + LINGERING_SECONDS
