@@ -1,6 +1,5 @@
 """The console as a person uses it. Every text that a user, a model or a tool controls holds markup."""
 
-import json
 from functools import partial
 
 import pytest
@@ -138,12 +137,13 @@ async def test_approving_editing_and_denying(console, page, shop):
     await first.get_by_role("button", name="Approve", exact=True).dblclick(delay=150)
     await check(page, "4 approvals")
     await second.get_by_text("Edit the arguments").click()
-    await second.get_by_label("Edited arguments").fill('{"order": "two"}')
-    await press(second, "Approve as edited")
+    await second.get_by_label("order").fill("2.5")
+    await press(second, "Approve with order = 2.5")
     await expect(page.get_by_role("alert")).to_contain_text("order")
-    await second.get_by_label("Edited arguments").fill(json.dumps({"order": BIG + 2}))
-    await press(second, "Approve as edited")
+    await second.get_by_label("order").fill(str(BIG + 2))
+    await press(second, f"Approve with order = {BIG + 2}")
     await check(page, "3 approvals")
+    await expect(third.get_by_role("button", name="Deny")).to_be_enabled()
     await third.get_by_label("Reason").focus()
     for key in ("Tab", "Tab", "Enter"):
         await page.keyboard.press(key)
@@ -322,8 +322,8 @@ async def test_signing_in_gives_only_the_tokens_rights(console, page, shop):
         await page.get_by_label("Token").fill(token)
         await page.keyboard.press("Enter")
         await check(page, shown)
-    await follow(page, "See the run")
-    await check(page, "lacks the scope")
+    await follow(page, "See the conversation")
+    await check(page, f"reply {MARKUP}")
     await page.go_back()
     await page.reload()
     await check(page, "1 approval")

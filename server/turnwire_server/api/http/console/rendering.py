@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from turnwire import v1 as pb
+from turnwire_server.api.http.console import fields
 from turnwire_server.session.waits import REPEAT_CAUSES, may_decide
 from turnwire_server.util import wording
 from turnwire_server.util.approval_wording import SAID_SINCE, grounds, has_new_preview
@@ -61,6 +62,7 @@ def _environment() -> "Environment":
     environment.globals |= {"REPEAT_CAUSES": REPEAT_CAUSES, "SAID_SINCE": SAID_SINCE, "may_decide": may_decide}
     environment.filters |= {"settlements": wording.settlements, "still_unknown": wording.still_unknown}
     environment.filters |= {"grounds": grounds, "has_new_preview": has_new_preview}
+    environment.filters |= {"argument_fields": fields.of_arguments, "form_fields": fields.of_form}
     for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
         environment.filters[each.__name__] = each
     return environment

@@ -20,9 +20,9 @@ class Waiting:
     async def read(cls, visit: Visit, session_id: str = "", *, paged: bool = False) -> Self:
         """With `paged`, each list is at the page that the address names for it."""
         requests: dict[str, pb.ListApprovalsRequest | pb.ListCallsRequest | pb.ListRunsRequest] = {
-            "approvals": pb.ListApprovalsRequest(),
-            "unknown": pb.ListCallsRequest(state=pb.CALL_STATE_UNKNOWN),
-            "calls": pb.ListCallsRequest(state=pb.CALL_STATE_WAITING),
+            "approvals": pb.ListApprovalsRequest(soonest_first=True),
+            "unknown": pb.ListCallsRequest(state=pb.CALL_STATE_UNKNOWN, soonest_first=True),
+            "calls": pb.ListCallsRequest(state=pb.CALL_STATE_WAITING, soonest_first=True),
             "dead_letters": pb.ListRunsRequest(state=pb.RUN_STATE_DEAD_LETTER),
         }
         for name, request in requests.items():

@@ -3,6 +3,11 @@
 const TOKEN = "turnwire-token";
 const END_OF_STREAM = 2;
 
+/** The request may or may not have arrived. */
+export class Unanswered extends Error {
+  message = "The server did not answer, so this may or may not have been done.";
+}
+
 export const token = () => sessionStorage.getItem(TOKEN) ?? localStorage.getItem(TOKEN);
 
 export function signIn(given, remember) {
@@ -26,12 +31,20 @@ export async function call(rpc, message) {
     headers: { "content-type": "application/json" },
     body: JSON.stringify(message),
     signal: AbortSignal.timeout(60_000),
-  }).catch(() => {
-    throw new Error("The server did not answer, so this may or may not have been done.");
-  });
-  const answer = await response.json();
-  if (!response.ok) throw new Error(answer.message);
-  return answer;
+  }).catch(unanswered);
+  if (!response.ok) throw await refusalIn(response);
+  return response.json().catch(unanswered);
+}
+
+function unanswered() {
+  throw new Unanswered();
+}
+
+/** A proxy's own error page says nothing of what the server did. */
+async function refusalIn(response) {
+  const { code, message } = (await response.json().catch(() => null)) ?? {};
+  if (typeof code !== "string" || !message) return new Unanswered();
+  return Object.assign(response.status < 500 ? new Error() : new Unanswered(), { message });
 }
 
 /** Yields the frames of a streaming RPC, and throws unless it ends well. In Connect, each follows a byte of flags and four of length. */
@@ -40,11 +53,13 @@ export async function* stream(rpc, message, signal) {
   const prefix = new DataView(new ArrayBuffer(5));
   prefix.setUint32(1, body.length);
   const headers = { "content-type": "application/connect+json" };
-  const response = await request(`/turnwire.v1.${rpc}`, { method: "POST", headers, body: new Blob([prefix, body]), signal });
-  if (!response.ok) throw new Error((await response.json()).message);
+  const options = { method: "POST", headers, body: new Blob([prefix, body]), signal };
+  const response = await request(`/turnwire.v1.${rpc}`, options).catch(unanswered);
+  if (!response.ok) throw await refusalIn(response);
   const reader = response.body.getReader();
+  const read = () => reader.read().catch(() => ({ done: true }));
   let unread = new Uint8Array();
-  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+  for (let piece = await read(); !piece.done; piece = await read()) {
     const joined = new Uint8Array(unread.length + piece.value.length);
     joined.set(unread);
     joined.set(piece.value, unread.length);

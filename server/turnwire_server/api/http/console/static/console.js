@@ -1,10 +1,13 @@
 // Connects the page's events to what they do. Links and forms go through script so that they carry the token.
 
 import { signIn, signOut, token } from "./api.js";
+import { say } from "./chat.js";
 import { submit, submitSelected } from "./forms.js";
 import { follow } from "./live.js";
-import { go, load, prepare, scrollToStart } from "./page.js";
+import { clear, go, load, prepare, scrollToStart } from "./page.js";
 import { rehearse, stopRehearsal } from "./rehearsal.js";
+import { refuseStrayClicks } from "./steady.js";
+import { tell } from "./toast.js";
 
 function jumpTo(part) {
   part.focus({ preventScroll: true });
@@ -24,7 +27,7 @@ document.addEventListener("click", (event) => {
     submitSelected(target.closest("section"), target.dataset.each);
   } else if (target.id === "sign-out") {
     signOut();
-    load(true);
+    clear();
   } else if (target.id === "stop-rehearsal") {
     stopRehearsal();
   } else if (target.id === "toast") {
@@ -37,11 +40,13 @@ document.addEventListener("submit", (event) => {
   event.preventDefault();
   if (form.dataset.rpc) {
     submit(form, event.submitter);
+  } else if (form.id === "say") {
+    say(form);
   } else if (form.id === "rehearse") {
     rehearse(form);
   } else if (form.id === "sign-in") {
     signIn(form.elements.token.value.trim(), form.elements.remember.checked);
-    load(true);
+    load({ replace: true });
   } else {
     go(`?${new URLSearchParams([...new FormData(form)].filter(([, value]) => value))}`);
   }
@@ -61,14 +66,17 @@ document.addEventListener("keydown", (event) => {
 
 document.addEventListener("page-loaded", ({ detail }) => follow(detail.isNew));
 document.addEventListener("page-loaded", ({ detail }) => detail.isNew && stopRehearsal());
-document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load()));
-addEventListener("popstate", () => load(true));
+document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load({ unbidden: true })));
+addEventListener("popstate", () => load({ replace: true }));
+// Another tab signed out, or in as someone else.
+addEventListener("storage", clear);
+refuseStrayClicks(() => tell("The page changed under your click, so nothing was done. Look again."));
 
 prepare(document);
 // The browser asked for this page with no token.
 if (token() && document.getElementById("sign-in")) {
   document.getElementById("sign-in").hidden = true;
-  await load(true);
+  await load({ replace: true });
 }
 follow();
 scrollToStart();

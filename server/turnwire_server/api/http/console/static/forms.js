@@ -1,27 +1,27 @@
-// Sends forms to the RPC that their `data-rpc` names. A field's name is its path in the request, such as "start.input.0.text".
+// Sends forms to the RPC that their `data-rpc` names. A field's name is its path in the request, such as "command.runId".
 
 import { call } from "./api.js";
-import { go, load } from "./page.js";
+import { asEdited, showEdits, stillAsShown, undoEdits } from "./approvals.js";
+import { jsonOf } from "./fields.js";
+import { load } from "./page.js";
+import { tell } from "./toast.js";
 
-const TOAST_MS = 4000;
+const CHANGED = "changed or went just now, and was not approved.";
 const sending = new WeakSet();
-let toastTimer;
 
 export async function submit(form, button) {
-  if (sending.has(form)) return;
+  const { done, then, confirm: question } = { ...form.dataset, ...button?.dataset };
+  if (sending.has(form) || (question && !confirm(question))) return;
   sending.add(form);
   form.ariaBusy = "true";
-  const { done, then } = { ...form.dataset, ...button?.dataset };
   try {
-    const answer = await send(form, button);
+    const { rpc, message } = requestOf(form, button);
+    const [isApproval, edits] = [button?.dataset.action === "approve", editsOf(button)];
+    if (isApproval && !(await stillAsShown([button])).length) throw new Error(`This ${CHANGED}`);
+    const answer = await call(rpc, message);
     form.reset();
     if (then === "name-tools") tellOfTools(done, answer);
-    else tell(done);
-    const address = new URL(location);
-    if (then === "open-session" && !address.searchParams.has("session")) {
-      address.searchParams.set("session", answer.ack.sessionId);
-      return await go(address);
-    }
+    else tell(isApproval ? `Approved${edits}.` : done);
   } catch (error) {
     tell(error.message, true);
   } finally {
@@ -34,22 +34,36 @@ export async function submit(form, button) {
 /** Presses one button on each selected card of a group. */
 export async function submitSelected(group, action) {
   const cards = [...group.querySelectorAll("[data-pick]:checked")].map((box) => box.closest("article"));
-  const question = `${action[0].toUpperCase()}${action.slice(1)} the ${cards.length} selected?`;
-  if (!cards.length || !confirm(question)) return;
-  const refusals = [];
-  for (const button of cards.map((card) => card.querySelector(`[data-action="${action}"]`))) {
-    await send(button.form, button).catch((error) => refusals.push(error.message));
+  const buttons = cards.map((card) => card.querySelector(`[data-action="${action}"]`)).filter(Boolean);
+  if (!buttons.every((button) => button.formNoValidate || button.form.reportValidity())) return;
+  const edits = buttons.map(editsOf).filter(Boolean).map((each) => `\nOne${each}.`);
+  if (!buttons.length || !confirm(`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?${edits.join("")}`)) return;
+  const requests = new Map(buttons.map((button) => [button, requestOf(button.form, button)]));
+  const standing = action === "approve" ? await stillAsShown(buttons).catch(() => []) : buttons;
+  const refusals = buttons.filter((button) => !standing.includes(button)).map(() => `One ${CHANGED}`);
+  for (const { rpc, message } of standing.map((button) => requests.get(button))) {
+    await call(rpc, message).catch((error) => refusals.push(error.message));
   }
   group.querySelector("[data-pick-all]").checked = false;
-  tell([`${cards.length - refusals.length} of ${cards.length} done.`, ...refusals.slice(0, 3)].join(" "), refusals.length > 0);
+  const reasons = [...new Set(refusals)].slice(0, 3);
+  tell([`${buttons.length - refusals.length} of ${cards.length} done.`, ...reasons].join(" "), refusals.length > 0);
   await load();
 }
 
-function send(form, button) {
+document.addEventListener("input", ({ target }) => target.form && showEdits(target.form));
+document.addEventListener("click", ({ target }) => target.matches("[data-undo]") && undoEdits(target.form));
+// A field that is refused must be in view to say why.
+document.addEventListener("invalid", ({ target }) => target.closest("details")?.toggleAttribute("open", true), { capture: true });
+
+const editsOf = (button) => button?.querySelector("[data-edits]")?.textContent ?? "";
+
+function requestOf(form, button) {
   const message = {};
   for (const field of form.querySelectorAll("input[name], textarea[name]")) put(message, field.name, field.value);
   if (button?.name) put(message, button.name, JSON.parse(button.value));
-  return call(button?.dataset.rpc ?? form.dataset.rpc, message);
+  if (form.dataset.fieldsIn) put(message, form.dataset.fieldsIn, jsonOf(form));
+  if (message.command?.decide) message.command = asEdited(form, message.command.decide);
+  return { rpc: button?.dataset.rpc ?? form.dataset.rpc, message };
 }
 
 function put(message, path, value) {
@@ -61,14 +75,4 @@ function put(message, path, value) {
 function tellOfTools(done, { toolNames = [], warning = "" }) {
   const named = toolNames.length ? `${done} ${toolNames.join(", ")}` : "";
   tell([named, warning].filter(Boolean).join(". "), Boolean(warning));
-}
-
-/** An error stays until it is clicked, or until the next action. */
-function tell(text, isError = false) {
-  const toast = document.getElementById("toast");
-  toast.textContent = text ?? "";
-  toast.className = isError ? "bad" : "";
-  toast.hidden = !text;
-  clearTimeout(toastTimer);
-  if (!isError) toastTimer = setTimeout(() => (toast.hidden = true), TOAST_MS);
 }

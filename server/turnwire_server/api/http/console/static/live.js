@@ -32,7 +32,7 @@ export function follow(isNewPage = false) {
 }
 
 async function pollOnce() {
-  if (!(await load())) follow();
+  if (!(await load({ unbidden: true }))) follow();
 }
 
 async function watchSession(sessionId, afterSequence, runId, signal) {
@@ -85,7 +85,7 @@ async function reloadSoon() {
   while (outOfDate) {
     outOfDate = false;
     const began = performance.now();
-    await load();
+    await load({ unbidden: true });
     await sleep(Math.min(100 + 3 * (performance.now() - began), POLL_MS));
   }
   reloading = false;

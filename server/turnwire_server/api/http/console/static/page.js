@@ -1,45 +1,56 @@
 // Loads pages, and brings the one on screen up to date without disturbing what a person is typing or reading.
 
 import { request, token } from "./api.js";
+import { isEdited } from "./fields.js";
+import { steadily } from "./steady.js";
 
+const OF_THE_BROWSER = new Set(["open", "aria-busy", "aria-disabled"]);
 const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
 const relative = new Intl.RelativeTimeFormat("en", { numeric: "always", style: "short" });
 const absolute = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
-const CARDS_MOVED_MS = 700;
-let cardsMovedTimer;
-let latestLoad = 0;
+let lastBegun = 0;
+let lastShown = 0;
 let needsReplacing = false;
 
-/** Shows the page at the browser's address, as a new page if `replace`. Returns whether the server answered. */
-export async function load(replace = false) {
-  const thisLoad = ++latestLoad;
-  needsReplacing ||= replace;
+/**
+ * Shows the page at the browser's address, and returns whether the server answered. With `replace` it is a new page.
+ * With `unbidden`, nobody asked for it.
+ */
+export async function load({ replace = false, unbidden = false } = {}) {
+  const thisLoad = ++lastBegun;
+  if (replace) [needsReplacing, lastShown] = [true, thisLoad - 1];
   const fresh = await fetchPage().catch(() => null);
   document.getElementById("offline").hidden = Boolean(fresh);
-  if (!fresh || thisLoad !== latestLoad) return Boolean(fresh);
+  if (!fresh || thisLoad <= lastShown) return Boolean(fresh);
+  lastShown = thisLoad;
   document.title = fresh.title;
   prepare(fresh);
   const [shown, next] = [document, fresh].map((each) => each.getElementById("page"));
   const isNew = needsReplacing;
   needsReplacing = false;
   if (isNew) {
-    shown.replaceWith(next);
+    steadily(() => shown.replaceWith(next), false);
     (document.querySelector("[autofocus]") ?? document.getElementById("main")).focus({ preventScroll: true });
   } else {
-    const cards = [...shown.querySelectorAll("article")];
-    const said = (page) => [...page.querySelectorAll(".said")].map((each) => each.textContent).join();
-    const userSaidMore = said(shown) !== said(next);
-    keepingChatInView(() => update(shown, next));
-    if (userSaidMore || cards.some((card) => !card.isConnected)) ignoreClicksOnCards();
+    keepWhatIsBeingAnswered(fresh);
+    keepingChatInView(() => update(shown, next), unbidden);
   }
   document.dispatchEvent(new CustomEvent("page-loaded", { detail: { isNew } }));
   return true;
 }
 
+/** Takes everything off the screen at once, whether or not the server answers. */
+export function clear() {
+  document.title = "Turnwire";
+  document.getElementById("page").replaceWith(document.getElementById("signed-out").content.cloneNode(true));
+  document.dispatchEvent(new CustomEvent("page-loaded", { detail: { isNew: true } }));
+  return load({ replace: true });
+}
+
 /** Goes to another address of the console. With `stay`, the page does not scroll. */
 export async function go(address, stay = false) {
   history.pushState(null, "", address);
-  await load(true);
+  await load({ replace: true });
   if (!stay) scrollToStart();
 }
 
@@ -51,16 +62,22 @@ export function scrollToStart() {
 }
 
 /** A chat follows its newest words, unless the person has scrolled up. */
-export function keepingChatInView(change) {
+export function keepingChatInView(change, unbidden = true) {
   const follows = document.querySelector("main.chat") && innerHeight + scrollY > document.body.scrollHeight - 60;
-  change();
-  if (follows) scrollTo(0, document.body.scrollHeight);
+  steadily(() => {
+    change();
+    if (follows) scrollTo(0, document.body.scrollHeight);
+  }, unbidden);
 }
 
-/** Fills in what only the browser knows: the time, and whether it holds a token. */
+/** Fills in the time and whether the browser holds a token, and takes out the links that this visitor would be refused. */
 export function prepare(page) {
   tellTimes(page);
   page.getElementById("sign-out")?.toggleAttribute("hidden", !token());
+  const closed = new RegExp(`^(${page.getElementById("page").dataset.closed.replace(/\{\w+\}/g, "[^/]+").replaceAll(" ", "|")})$`);
+  for (const link of page.querySelectorAll('a[href^="/"]')) {
+    if (closed.test(new URL(link.getAttribute("href"), location).pathname)) link.removeAttribute("href");
+  }
 }
 
 export function tellTimes(part) {
@@ -74,11 +91,13 @@ export function tellTimes(part) {
   }
 }
 
-/** When a card goes or changes, a click that was meant for it as it was must not decide what is now under the pointer. */
-function ignoreClicksOnCards() {
-  document.body.toggleAttribute("data-cards-moved", true);
-  clearTimeout(cardsMovedTimer);
-  cardsMovedTimer = setTimeout(() => document.body.removeAttribute("data-cards-moved"), CARDS_MOVED_MS);
+/** A more urgent card may push one off a full list while someone types in it. */
+function keepWhatIsBeingAnswered(fresh) {
+  for (const card of document.querySelectorAll(".cards > article")) {
+    const isBegun = [...card.querySelectorAll("input:not([type=checkbox]), textarea, select")].some(isEdited);
+    const list = fresh.getElementById(card.parentElement.id);
+    if (isBegun && list?.hasAttribute("data-overflows") && !fresh.getElementById(card.id)) list.append(card.cloneNode(true));
+  }
 }
 
 async function fetchPage() {
@@ -96,7 +115,7 @@ function update(shown, fresh) {
   if (shown.hasAttribute("data-keep") || shown.isEqualNode(fresh)) return;
   for (const name of new Set([...shown.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === shown.getAttribute(name)) continue;
+    if (OF_THE_BROWSER.has(name) || value === shown.getAttribute(name)) continue;
     if (value === null) shown.removeAttribute(name);
     else shown.setAttribute(name, value);
   }

@@ -1,0 +1,32 @@
+// An approval has one Approve button. It says what it will do, and does only what its card showed.
+
+import { describe, editsIn, firstValue, jsonOf, validate } from "./fields.js";
+import { load } from "./page.js";
+import { factsAround } from "./steady.js";
+
+/** Brings the card's button and warning into line with its fields. */
+export function showEdits(form) {
+  const place = form.querySelector("[data-edits]");
+  if (!place) return;
+  for (const field of form.querySelectorAll("[data-path]")) validate(field);
+  const edits = editsIn(form);
+  place.textContent = edits.length ? ` with ${describe(edits)}` : "";
+}
+
+export function undoEdits(form) {
+  for (const field of editsIn(form)) field.value = firstValue(field);
+  showEdits(form);
+}
+
+/** The command for what the button says, given the plain decision. */
+export function asEdited(form, { approve, ...decision }) {
+  if (!approve || !editsIn(form).length) return { decide: { ...decision, approve } };
+  return { approveEdited: { ...decision, argumentsJson: jsonOf(form) } };
+}
+
+/** A card may be seconds old, and its user may have said "stop" since. Returns the Approve buttons that still stand. */
+export async function stillAsShown(buttons) {
+  const shown = buttons.map(factsAround);
+  if (!(await load())) throw new Error("The server is not answering, so nothing was approved.");
+  return buttons.filter((button, index) => button.isConnected && factsAround(button) === shown[index]);
+}
