@@ -2,6 +2,7 @@
 
 const CONTROLS = "form[data-rpc] button:not([data-undo]), [data-each], [data-pick], [data-pick-all]";
 const UNSTEADY_MS = 800;
+const NUDGE_PX = 24;
 const timers = new WeakMap();
 let pointer = null;
 let underPointer = null;
@@ -21,20 +22,20 @@ export function steadily(change, unbidden) {
     clearTimeout(timers.get(control));
     timers.set(control, setTimeout(() => (control.ariaDisabled = null), UNSTEADY_MS));
     // Someone who has looked away may click much later, without moving.
-    if (unbidden && control === pointedAt) underPointer = control;
+    if (unbidden && control === pointedAt) underPointer = { control, ...pointer };
   }
 }
 
 /** Stops such a click before anything else hears of it, and calls `explain` unless it was half of a double click. */
 export function refuseStrayClicks(explain) {
-  document.addEventListener("pointermove", ({ clientX, clientY, target, pointerType }) => {
+  document.addEventListener("pointermove", ({ clientX, clientY, pointerType }) => {
     pointer = pointerType === "touch" ? null : { x: clientX, y: clientY };
-    if (!underPointer?.contains(target)) underPointer = null;
+    if (underPointer && Math.hypot(clientX - underPointer.x, clientY - underPointer.y) > NUDGE_PX) underPointer = null;
   });
   const refuse = (event) => {
     const control = event.target.closest(CONTROLS);
     const isRepeat = event.detail > 1;
-    if (!control || !(isRepeat || control.ariaDisabled || (event.detail && control === underPointer))) return;
+    if (!control || !(isRepeat || control.ariaDisabled || (event.detail && control === underPointer?.control))) return;
     event.preventDefault();
     event.stopPropagation();
     underPointer = null;
