@@ -141,6 +141,7 @@ from turnwire.v1.event_pb2 import ToolStarted as ToolStarted
 from turnwire.v1.event_pb2 import ToolsAdded as ToolsAdded
 from turnwire.v1.event_pb2 import Warning as Warning
 from turnwire.v1.health_pb2 import ConnectedHost as ConnectedHost
+from turnwire.v1.health_pb2 import FailingModel as FailingModel
 from turnwire.v1.health_pb2 import McpServerStatus as McpServerStatus
 from turnwire.v1.health_pb2 import RestingKey as RestingKey
 from turnwire.v1.health_pb2 import ServedToolset as ServedToolset

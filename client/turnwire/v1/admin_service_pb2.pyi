@@ -429,6 +429,7 @@ class GetHealthResponse(_message.Message):
     HOLD_REASON_FIELD_NUMBER: _builtins.int
     LAST_RELOAD_FAILED_FIELD_NUMBER: _builtins.int
     SCHEDULER_UNAVAILABLE_FIELD_NUMBER: _builtins.int
+    FAILING_MODELS_FIELD_NUMBER: _builtins.int
     hold_reason: _builtins.str
     """Why every run in the store is held, as after a restore. Empty if runs go on."""
     last_reload_failed: _builtins.bool
@@ -455,6 +456,10 @@ class GetHealthResponse(_message.Message):
     def kill_switches(self) -> _containers.RepeatedCompositeFieldContainer[Global___KillSwitch]:
         """The tenant's switches that are engaged."""
 
+    @_builtins.property
+    def failing_models(self) -> _containers.RepeatedCompositeFieldContainer[_health_pb2.FailingModel]:
+        """The models that are failing the tenant's calls, on any replica. Sorted."""
+
     def __init__(
         self,
         *,
@@ -466,10 +471,11 @@ class GetHealthResponse(_message.Message):
         hold_reason: _builtins.str = ...,
         last_reload_failed: _builtins.bool = ...,
         scheduler_unavailable: _builtins.bool = ...,
+        failing_models: _abc.Iterable[_health_pb2.FailingModel] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold_reason", b"hold_reason", "hosts", b"hosts", "kill_switches", b"kill_switches", "last_reload_failed", b"last_reload_failed", "mcp_servers", b"mcp_servers", "resting_keys", b"resting_keys", "scheduler_unavailable", b"scheduler_unavailable", "unserved_toolsets", b"unserved_toolsets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failing_models", b"failing_models", "hold_reason", b"hold_reason", "hosts", b"hosts", "kill_switches", b"kill_switches", "last_reload_failed", b"last_reload_failed", "mcp_servers", b"mcp_servers", "resting_keys", b"resting_keys", "scheduler_unavailable", b"scheduler_unavailable", "unserved_toolsets", b"unserved_toolsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -485,6 +485,8 @@ class ListRunsRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     RATED_FIELD_NUMBER: _builtins.int
+    ENDED_SINCE_TIME_FIELD_NUMBER: _builtins.int
+    ENDED_BEFORE_TIME_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Only this session's. Optional."""
     state: _run_pb2.RunState.ValueType
@@ -517,6 +519,14 @@ class ListRunsRequest(_message.Message):
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Only those whose metadata has all of these pairs; up to 8. A run is found by its first 100 keys."""
 
+    @_builtins.property
+    def ended_since_time(self) -> _timestamp_pb2.Timestamp:
+        """Only those that ended at this time or later. With this or the next, the last to end comes first. Optional."""
+
+    @_builtins.property
+    def ended_before_time(self) -> _timestamp_pb2.Timestamp:
+        """Only those that ended before this time. Optional."""
+
     def __init__(
         self,
         *,
@@ -531,10 +541,12 @@ class ListRunsRequest(_message.Message):
         name: _builtins.str | None = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         rated: _builtins.str = ...,
+        ended_since_time: _timestamp_pb2.Timestamp | None = ...,
+        ended_before_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "name", b"name", "since_time", b"since_time", "user_key", b"user_key"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "ended_before_time", b"ended_before_time", "ended_since_time", b"ended_since_time", "name", b"name", "since_time", b"since_time", "user_key", b"user_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "metadata", b"metadata", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "rated", b"rated", "session_id", b"session_id", "since_time", b"since_time", "state", b"state", "stop_reasons", b"stop_reasons", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_user_key", b"_user_key", "before_time", b"before_time", "ended_before_time", b"ended_before_time", "ended_since_time", b"ended_since_time", "metadata", b"metadata", "name", b"name", "page_size", b"page_size", "page_token", b"page_token", "rated", b"rated", "session_id", b"session_id", "since_time", b"since_time", "state", b"state", "stop_reasons", b"stop_reasons", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
@@ -778,19 +790,23 @@ class GetModelRequestRequest(_message.Message):
 
     RUN_ID_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    MODEL_CALL_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     step: _builtins.int
     """The step, from 1. If it made several requests, after a failure or a fallback, the last is given."""
+    model_call: _builtins.int
+    """Chooses another of the step's requests, by its ModelCallStarted.model_call. Optional."""
     def __init__(
         self,
         *,
         run_id: _builtins.str = ...,
         step: _builtins.int = ...,
+        model_call: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["run_id", b"run_id", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_call", b"model_call", "run_id", b"run_id", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -169,3 +169,41 @@ class RestingKey(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RestingKey: _TypeAlias = RestingKey  # noqa: Y015
+
+@_typing.final
+class FailingModel(_message.Message):
+    """A model whose provider failed a call within the last hour, and has answered none since."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    FAIL_TIME_FIELD_NUMBER: _builtins.int
+    REPLY_TIME_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As "provider:name"."""
+    cause: _receipt_pb2.FailureCause.ValueType
+    """Why that call failed."""
+    @_builtins.property
+    def fail_time(self) -> _timestamp_pb2.Timestamp:
+        """When."""
+
+    @_builtins.property
+    def reply_time(self) -> _timestamp_pb2.Timestamp:
+        """When it last answered. Absent if that was not today or yesterday, in UTC."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        cause: _receipt_pb2.FailureCause.ValueType = ...,
+        fail_time: _timestamp_pb2.Timestamp | None = ...,
+        reply_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fail_time", b"fail_time", "reply_time", b"reply_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "fail_time", b"fail_time", "model", b"model", "reply_time", b"reply_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FailingModel: _TypeAlias = FailingModel  # noqa: Y015

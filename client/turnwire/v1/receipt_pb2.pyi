@@ -364,6 +364,7 @@ class Settlement(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     SETTLED_BY_FIELD_NUMBER: _builtins.int
     IN_DOUBT_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     call_id: _builtins.str
     """The call."""
     tool_name: _builtins.str
@@ -374,6 +375,10 @@ class Settlement(_message.Message):
     """Who said so: a principal, "reconcile" or "host"."""
     in_doubt: _builtins.bool
     """It failed, and may have taken effect first."""
+    text: _builtins.str
+    """What a principal supplied after the run had ended, cut at 1 KiB. Empty if a host's `after_tool` hook
+    must see it first. The session's next run logs all of it as a note.
+    """
     def __init__(
         self,
         *,
@@ -382,10 +387,11 @@ class Settlement(_message.Message):
         status: _content_pb2.ToolStatus.ValueType = ...,
         settled_by: _builtins.str = ...,
         in_doubt: _builtins.bool = ...,
+        text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "in_doubt", b"in_doubt", "settled_by", b"settled_by", "status", b"status", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "in_doubt", b"in_doubt", "settled_by", b"settled_by", "status", b"status", "text", b"text", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from turnwire.v1 import receipt_pb2 as turnwire_dot_v1_dot_receipt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15turnwire/v1/run.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xb6\x05\n\x07RunInfo\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.turnwire.v1.RunKind\x12&\n\x06source\x18\x04 \x01(\x0e\x32\x16.turnwire.v1.RunSource\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.turnwire.v1.RunState\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\r\n\x05model\x18\x07 \x01(\t\x12\x11\n\tprincipal\x18\x08 \x01(\t\x12\x34\n\x08metadata\x18\t \x03(\x0b\x32\".turnwire.v1.RunInfo.MetadataEntry\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0e\x61\x66ter_sequence\x18\x0b \x01(\x03\x12\x18\n\x10private_toolsets\x18\x0c \x03(\t\x12\x15\n\rparent_run_id\x18\r \x01(\t\x12\x17\n\x0fretry_of_run_id\x18\x0e \x01(\t\x12%\n\x07receipt\x18\x0f \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x1b\n\x13\x61side_of_session_id\x18\x14 \x01(\t\x12\x10\n\x08user_key\x18\x15 \x01(\t\x12\x15\n\ragent_version\x18\x16 \x01(\x05\x12.\n\nstart_time\x18\x17 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\thand_offs\x18\x18 \x03(\x0b\x32\x16.turnwire.v1.HandedOff\x12#\n\x06rating\x18\x19 \x01(\x0b\x32\x13.turnwire.v1.Rating\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\tHandedOff\x12\x12\n\nfrom_agent\x18\x01 \x01(\t\x12\x10\n\x08to_agent\x18\x02 \x01(\t\x12\x12\n\nto_version\x18\x03 \x01(\x05\x12\x0c\n\x04note\x18\x04 \x01(\t\"l\n\x06Rating\x12\r\n\x05score\x18\x01 \x01(\x01\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp*\x95\x01\n\x07RunKind\x12\x18\n\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0eRUN_KIND_AGENT\x10\x01\x12\x13\n\x0fRUN_KIND_INVOKE\x10\x02\x12\x14\n\x10RUN_KIND_COMPACT\x10\x03\x12\x15\n\x11RUN_KIND_WORKFLOW\x10\x04\x12\x1a\n\x16RUN_KIND_MEMORY_REVIEW\x10\x05*\x9c\x01\n\tRunSource\x12\x1a\n\x16RUN_SOURCE_UNSPECIFIED\x10\x00\x12\x13\n\x0fRUN_SOURCE_USER\x10\x01\x12\x17\n\x13RUN_SOURCE_SCHEDULE\x10\x02\x12\x14\n\x10RUN_SOURCE_EVENT\x10\x03\x12\x19\n\x15RUN_SOURCE_DELEGATION\x10\x04\x12\x14\n\x10RUN_SOURCE_ASIDE\x10\x05*\x8e\x02\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10RUN_STATE_QUEUED\x10\x01\x12\x13\n\x0fRUN_STATE_READY\x10\x02\x12\x15\n\x11RUN_STATE_RUNNING\x10\x03\x12\x1f\n\x1bRUN_STATE_AWAITING_APPROVAL\x10\x04\x12\x1c\n\x18RUN_STATE_AWAITING_RETRY\x10\x05\x12\x13\n\x0fRUN_STATE_ENDED\x10\x06\x12\x19\n\x15RUN_STATE_DEAD_LETTER\x10\x07\x12\x1d\n\x19RUN_STATE_AWAITING_RESULT\x10\x08\x12\x17\n\x13RUN_STATE_SCHEDULED\x10\tBO\n\x0eio.turnwire.v1B\x08RunProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15turnwire/v1/run.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\x92\x06\n\x07RunInfo\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.turnwire.v1.RunKind\x12&\n\x06source\x18\x04 \x01(\x0e\x32\x16.turnwire.v1.RunSource\x12$\n\x05state\x18\x05 \x01(\x0e\x32\x15.turnwire.v1.RunState\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\r\n\x05model\x18\x07 \x01(\t\x12\x11\n\tprincipal\x18\x08 \x01(\t\x12\x34\n\x08metadata\x18\t \x03(\x0b\x32\".turnwire.v1.RunInfo.MetadataEntry\x12/\n\x0b\x63reate_time\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0e\x61\x66ter_sequence\x18\x0b \x01(\x03\x12\x18\n\x10private_toolsets\x18\x0c \x03(\t\x12\x15\n\rparent_run_id\x18\r \x01(\t\x12\x17\n\x0fretry_of_run_id\x18\x0e \x01(\t\x12%\n\x07receipt\x18\x0f \x01(\x0b\x32\x14.turnwire.v1.Receipt\x12\x1b\n\x13\x61side_of_session_id\x18\x14 \x01(\t\x12\x10\n\x08user_key\x18\x15 \x01(\t\x12\x15\n\ragent_version\x18\x16 \x01(\x05\x12.\n\nstart_time\x18\x17 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\thand_offs\x18\x18 \x03(\x0b\x32\x16.turnwire.v1.HandedOff\x12#\n\x06rating\x18\x19 \x01(\x0b\x32\x13.turnwire.v1.Rating\x12,\n\x08\x65nd_time\x18\x1a \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x11retried_as_run_id\x18\x1b \x01(\t\x12\x11\n\tcan_retry\x18\x1c \x01(\x08\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"S\n\tHandedOff\x12\x12\n\nfrom_agent\x18\x01 \x01(\t\x12\x10\n\x08to_agent\x18\x02 \x01(\t\x12\x12\n\nto_version\x18\x03 \x01(\x05\x12\x0c\n\x04note\x18\x04 \x01(\t\"l\n\x06Rating\x12\r\n\x05score\x18\x01 \x01(\x01\x12\x0f\n\x07\x63omment\x18\x02 \x01(\t\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp*\x95\x01\n\x07RunKind\x12\x18\n\x14RUN_KIND_UNSPECIFIED\x10\x00\x12\x12\n\x0eRUN_KIND_AGENT\x10\x01\x12\x13\n\x0fRUN_KIND_INVOKE\x10\x02\x12\x14\n\x10RUN_KIND_COMPACT\x10\x03\x12\x15\n\x11RUN_KIND_WORKFLOW\x10\x04\x12\x1a\n\x16RUN_KIND_MEMORY_REVIEW\x10\x05*\x9c\x01\n\tRunSource\x12\x1a\n\x16RUN_SOURCE_UNSPECIFIED\x10\x00\x12\x13\n\x0fRUN_SOURCE_USER\x10\x01\x12\x17\n\x13RUN_SOURCE_SCHEDULE\x10\x02\x12\x14\n\x10RUN_SOURCE_EVENT\x10\x03\x12\x19\n\x15RUN_SOURCE_DELEGATION\x10\x04\x12\x14\n\x10RUN_SOURCE_ASIDE\x10\x05*\x8e\x02\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10RUN_STATE_QUEUED\x10\x01\x12\x13\n\x0fRUN_STATE_READY\x10\x02\x12\x15\n\x11RUN_STATE_RUNNING\x10\x03\x12\x1f\n\x1bRUN_STATE_AWAITING_APPROVAL\x10\x04\x12\x1c\n\x18RUN_STATE_AWAITING_RETRY\x10\x05\x12\x13\n\x0fRUN_STATE_ENDED\x10\x06\x12\x19\n\x15RUN_STATE_DEAD_LETTER\x10\x07\x12\x1d\n\x19RUN_STATE_AWAITING_RESULT\x10\x08\x12\x17\n\x13RUN_STATE_SCHEDULED\x10\tBO\n\x0eio.turnwire.v1B\x08RunProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,18 +36,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\016io.turnwire.v1B\010RunProtoP\001Z#turnwire/gen/turnwire/v1;turnwirev1\252\002\013Turnwire.V1'
   _globals['_RUNINFO_METADATAENTRY']._loaded_options = None
   _globals['_RUNINFO_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_RUNKIND']._serialized_start=991
-  _globals['_RUNKIND']._serialized_end=1140
-  _globals['_RUNSOURCE']._serialized_start=1143
-  _globals['_RUNSOURCE']._serialized_end=1299
-  _globals['_RUNSTATE']._serialized_start=1302
-  _globals['_RUNSTATE']._serialized_end=1572
+  _globals['_RUNKIND']._serialized_start=1083
+  _globals['_RUNKIND']._serialized_end=1232
+  _globals['_RUNSOURCE']._serialized_start=1235
+  _globals['_RUNSOURCE']._serialized_end=1391
+  _globals['_RUNSTATE']._serialized_start=1394
+  _globals['_RUNSTATE']._serialized_end=1664
   _globals['_RUNINFO']._serialized_start=99
-  _globals['_RUNINFO']._serialized_end=793
-  _globals['_RUNINFO_METADATAENTRY']._serialized_start=746
-  _globals['_RUNINFO_METADATAENTRY']._serialized_end=793
-  _globals['_HANDEDOFF']._serialized_start=795
-  _globals['_HANDEDOFF']._serialized_end=878
-  _globals['_RATING']._serialized_start=880
-  _globals['_RATING']._serialized_end=988
+  _globals['_RUNINFO']._serialized_end=885
+  _globals['_RUNINFO_METADATAENTRY']._serialized_start=838
+  _globals['_RUNINFO_METADATAENTRY']._serialized_end=885
+  _globals['_HANDEDOFF']._serialized_start=887
+  _globals['_HANDEDOFF']._serialized_end=970
+  _globals['_RATING']._serialized_start=972
+  _globals['_RATING']._serialized_end=1080
 # @@protoc_insertion_point(module_scope)

@@ -192,6 +192,9 @@ class RunInfo(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     HAND_OFFS_FIELD_NUMBER: _builtins.int
     RATING_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    RETRIED_AS_RUN_ID_FIELD_NUMBER: _builtins.int
+    CAN_RETRY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Its id."""
     session_id: _builtins.str
@@ -222,6 +225,10 @@ class RunInfo(_message.Message):
     """The version of the agent `name`. A stored agent's count from 1. A config's agent has ten digits that
     come from its content. 0 for an inline agent, and for a later start that has not begun.
     """
+    retried_as_run_id: _builtins.str
+    """For a dead letter that was retried, the run that went on. GetRun and ListRuns set it."""
+    can_retry: _builtins.bool
+    """It is an open dead letter of an agent, and its session has not moved on. GetRun and ListRuns set it."""
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's metadata."""
@@ -250,6 +257,10 @@ class RunInfo(_message.Message):
     def rating(self) -> Global___Rating:
         """Its latest rating. GetRun and ListRuns set it."""
 
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When it ended. GetRun and ListRuns set it."""
+
     def __init__(
         self,
         *,
@@ -274,10 +285,13 @@ class RunInfo(_message.Message):
         start_time: _timestamp_pb2.Timestamp | None = ...,
         hand_offs: _abc.Iterable[Global___HandedOff] | None = ...,
         rating: Global___Rating | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        retried_as_run_id: _builtins.str = ...,
+        can_retry: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "rating", b"rating", "receipt", b"receipt", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "rating", b"rating", "receipt", b"receipt", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "agent_version", b"agent_version", "aside_of_session_id", b"aside_of_session_id", "create_time", b"create_time", "hand_offs", b"hand_offs", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "rating", b"rating", "receipt", b"receipt", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "start_time", b"start_time", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_sequence", b"after_sequence", "agent_version", b"agent_version", "aside_of_session_id", b"aside_of_session_id", "can_retry", b"can_retry", "create_time", b"create_time", "end_time", b"end_time", "hand_offs", b"hand_offs", "kind", b"kind", "metadata", b"metadata", "model", b"model", "name", b"name", "parent_run_id", b"parent_run_id", "principal", b"principal", "private_toolsets", b"private_toolsets", "rating", b"rating", "receipt", b"receipt", "retried_as_run_id", b"retried_as_run_id", "retry_of_run_id", b"retry_of_run_id", "run_id", b"run_id", "session_id", b"session_id", "source", b"source", "start_time", b"start_time", "state", b"state", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,7 +29,7 @@ from turnwire.v1 import event_pb2 as turnwire_dot_v1_dot_event__pb2
 from turnwire.v1 import receipt_pb2 as turnwire_dot_v1_dot_receipt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!turnwire/v1/session_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\"\xbd\x02\n\x07Session\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12\x10\n\x08user_key\x18\x03 \x01(\t\x12\x34\n\x08metadata\x18\x04 \x03(\x0b\x32\".turnwire.v1.Session.MetadataEntry\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_sequence\x18\x06 \x01(\x03\x12\x19\n\x11parent_session_id\x18\x07 \x01(\t\x12\x1e\n\x16\x66orked_from_session_id\x18\x08 \x01(\t\x12\x13\n\x0bsession_key\x18\t \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x13\n\x0bsession_key\x18\x02 \x01(\t\x12\x10\n\x08user_key\x18\x03 \x01(\t\";\n\x12GetSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Session\"u\n\x13ListSessionsRequest\x12\x15\n\x08user_key\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x13\n\x0bsession_key\x18\x04 \x01(\tB\x0b\n\t_user_key\"W\n\x14ListSessionsResponse\x12&\n\x08sessions\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"`\n\x13ListMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"W\n\x14ListMessagesResponse\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"r\n\x15SearchSessionsRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x10\n\x08user_key\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x11\n\tall_users\x18\x05 \x01(\x08\"W\n\x16SearchSessionsResponse\x12$\n\x04hits\x18\x01 \x03(\x0b\x32\x16.turnwire.v1.SearchHit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\tSearchHit\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x03\x12\x0f\n\x07snippet\x18\x04 \x01(\t\"\x84\x01\n\x12\x46orkSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x18\n\x10through_sequence\x18\x02 \x01(\x03\x12\r\n\x05title\x18\x03 \x01(\t\x12\x17\n\x0f\x62\x65\x66ore_sequence\x18\x04 \x01(\x03\x12\x18\n\x10take_session_key\x18\x05 \x01(\x08\"<\n\x13\x46orkSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Session\"b\n\x15\x43ompactSessionRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\"j\n\x16\x43ompactSessionResponse\x12)\n\tcompacted\x18\x01 \x01(\x0b\x32\x16.turnwire.v1.Compacted\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.Receipt\"*\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse\"5\n\x0eGetBlobRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62lob_id\x18\x02 \x01(\t\"\x1f\n\x0fGetBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xb1\x05\n\x0eSessionService\x12M\n\nGetSession\x12\x1e.turnwire.v1.GetSessionRequest\x1a\x1f.turnwire.v1.GetSessionResponse\x12S\n\x0cListSessions\x12 .turnwire.v1.ListSessionsRequest\x1a!.turnwire.v1.ListSessionsResponse\x12S\n\x0cListMessages\x12 .turnwire.v1.ListMessagesRequest\x1a!.turnwire.v1.ListMessagesResponse\x12Y\n\x0eSearchSessions\x12\".turnwire.v1.SearchSessionsRequest\x1a#.turnwire.v1.SearchSessionsResponse\x12P\n\x0b\x46orkSession\x12\x1f.turnwire.v1.ForkSessionRequest\x1a .turnwire.v1.ForkSessionResponse\x12Y\n\x0e\x43ompactSession\x12\".turnwire.v1.CompactSessionRequest\x1a#.turnwire.v1.CompactSessionResponse\x12V\n\rDeleteSession\x12!.turnwire.v1.DeleteSessionRequest\x1a\".turnwire.v1.DeleteSessionResponse\x12\x46\n\x07GetBlob\x12\x1b.turnwire.v1.GetBlobRequest\x1a\x1c.turnwire.v1.GetBlobResponse0\x01\x42Z\n\x0eio.turnwire.v1B\x13SessionServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!turnwire/v1/session_service.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/agent.proto\x1a\x19turnwire/v1/content.proto\x1a\x17turnwire/v1/event.proto\x1a\x19turnwire/v1/receipt.proto\"\xbd\x02\n\x07Session\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12\x10\n\x08user_key\x18\x03 \x01(\t\x12\x34\n\x08metadata\x18\x04 \x03(\x0b\x32\".turnwire.v1.Session.MetadataEntry\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rlast_sequence\x18\x06 \x01(\x03\x12\x19\n\x11parent_session_id\x18\x07 \x01(\t\x12\x1e\n\x16\x66orked_from_session_id\x18\x08 \x01(\t\x12\x13\n\x0bsession_key\x18\t \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"N\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x13\n\x0bsession_key\x18\x02 \x01(\t\x12\x10\n\x08user_key\x18\x03 \x01(\t\";\n\x12GetSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Session\"u\n\x13ListSessionsRequest\x12\x15\n\x08user_key\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x13\n\x0bsession_key\x18\x04 \x01(\tB\x0b\n\t_user_key\"W\n\x14ListSessionsResponse\x12&\n\x08sessions\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"`\n\x13ListMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"W\n\x14ListMessagesResponse\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.turnwire.v1.Message\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x89\x01\n\x15SearchSessionsRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x10\n\x08user_key\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x11\n\tall_users\x18\x05 \x01(\x08\x12\x15\n\rinclude_calls\x18\x06 \x01(\x08\"W\n\x16SearchSessionsResponse\x12$\n\x04hits\x18\x01 \x03(\x0b\x32\x16.turnwire.v1.SearchHit\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xa0\x01\n\tSearchHit\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05title\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x03\x12\x0f\n\x07snippet\x18\x04 \x01(\t\x12\x10\n\x08user_key\x18\x05 \x01(\t\x12(\n\x04time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\ttool_name\x18\x07 \x01(\t\"\x84\x01\n\x12\x46orkSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x18\n\x10through_sequence\x18\x02 \x01(\x03\x12\r\n\x05title\x18\x03 \x01(\t\x12\x17\n\x0f\x62\x65\x66ore_sequence\x18\x04 \x01(\x03\x12\x18\n\x10take_session_key\x18\x05 \x01(\x08\"<\n\x13\x46orkSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.turnwire.v1.Session\"b\n\x15\x43ompactSessionRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12!\n\x05\x61gent\x18\x03 \x01(\x0b\x32\x12.turnwire.v1.Agent\"j\n\x16\x43ompactSessionResponse\x12)\n\tcompacted\x18\x01 \x01(\x0b\x32\x16.turnwire.v1.Compacted\x12%\n\x07receipt\x18\x02 \x01(\x0b\x32\x14.turnwire.v1.Receipt\"*\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse\"5\n\x0eGetBlobRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07\x62lob_id\x18\x02 \x01(\t\"\x1f\n\x0fGetBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\xb1\x05\n\x0eSessionService\x12M\n\nGetSession\x12\x1e.turnwire.v1.GetSessionRequest\x1a\x1f.turnwire.v1.GetSessionResponse\x12S\n\x0cListSessions\x12 .turnwire.v1.ListSessionsRequest\x1a!.turnwire.v1.ListSessionsResponse\x12S\n\x0cListMessages\x12 .turnwire.v1.ListMessagesRequest\x1a!.turnwire.v1.ListMessagesResponse\x12Y\n\x0eSearchSessions\x12\".turnwire.v1.SearchSessionsRequest\x1a#.turnwire.v1.SearchSessionsResponse\x12P\n\x0b\x46orkSession\x12\x1f.turnwire.v1.ForkSessionRequest\x1a .turnwire.v1.ForkSessionResponse\x12Y\n\x0e\x43ompactSession\x12\".turnwire.v1.CompactSessionRequest\x1a#.turnwire.v1.CompactSessionResponse\x12V\n\rDeleteSession\x12!.turnwire.v1.DeleteSessionRequest\x1a\".turnwire.v1.DeleteSessionResponse\x12\x46\n\x07GetBlob\x12\x1b.turnwire.v1.GetBlobRequest\x1a\x1c.turnwire.v1.GetBlobResponse0\x01\x42Z\n\x0eio.turnwire.v1B\x13SessionServiceProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,28 +55,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTMESSAGESREQUEST']._serialized_end=952
   _globals['_LISTMESSAGESRESPONSE']._serialized_start=954
   _globals['_LISTMESSAGESRESPONSE']._serialized_end=1041
-  _globals['_SEARCHSESSIONSREQUEST']._serialized_start=1043
-  _globals['_SEARCHSESSIONSREQUEST']._serialized_end=1157
-  _globals['_SEARCHSESSIONSRESPONSE']._serialized_start=1159
-  _globals['_SEARCHSESSIONSRESPONSE']._serialized_end=1246
-  _globals['_SEARCHHIT']._serialized_start=1248
-  _globals['_SEARCHHIT']._serialized_end=1329
-  _globals['_FORKSESSIONREQUEST']._serialized_start=1332
-  _globals['_FORKSESSIONREQUEST']._serialized_end=1464
-  _globals['_FORKSESSIONRESPONSE']._serialized_start=1466
-  _globals['_FORKSESSIONRESPONSE']._serialized_end=1526
-  _globals['_COMPACTSESSIONREQUEST']._serialized_start=1528
-  _globals['_COMPACTSESSIONREQUEST']._serialized_end=1626
-  _globals['_COMPACTSESSIONRESPONSE']._serialized_start=1628
-  _globals['_COMPACTSESSIONRESPONSE']._serialized_end=1734
-  _globals['_DELETESESSIONREQUEST']._serialized_start=1736
-  _globals['_DELETESESSIONREQUEST']._serialized_end=1778
-  _globals['_DELETESESSIONRESPONSE']._serialized_start=1780
-  _globals['_DELETESESSIONRESPONSE']._serialized_end=1803
-  _globals['_GETBLOBREQUEST']._serialized_start=1805
-  _globals['_GETBLOBREQUEST']._serialized_end=1858
-  _globals['_GETBLOBRESPONSE']._serialized_start=1860
-  _globals['_GETBLOBRESPONSE']._serialized_end=1891
-  _globals['_SESSIONSERVICE']._serialized_start=1894
-  _globals['_SESSIONSERVICE']._serialized_end=2583
+  _globals['_SEARCHSESSIONSREQUEST']._serialized_start=1044
+  _globals['_SEARCHSESSIONSREQUEST']._serialized_end=1181
+  _globals['_SEARCHSESSIONSRESPONSE']._serialized_start=1183
+  _globals['_SEARCHSESSIONSRESPONSE']._serialized_end=1270
+  _globals['_SEARCHHIT']._serialized_start=1273
+  _globals['_SEARCHHIT']._serialized_end=1433
+  _globals['_FORKSESSIONREQUEST']._serialized_start=1436
+  _globals['_FORKSESSIONREQUEST']._serialized_end=1568
+  _globals['_FORKSESSIONRESPONSE']._serialized_start=1570
+  _globals['_FORKSESSIONRESPONSE']._serialized_end=1630
+  _globals['_COMPACTSESSIONREQUEST']._serialized_start=1632
+  _globals['_COMPACTSESSIONREQUEST']._serialized_end=1730
+  _globals['_COMPACTSESSIONRESPONSE']._serialized_start=1732
+  _globals['_COMPACTSESSIONRESPONSE']._serialized_end=1838
+  _globals['_DELETESESSIONREQUEST']._serialized_start=1840
+  _globals['_DELETESESSIONREQUEST']._serialized_end=1882
+  _globals['_DELETESESSIONRESPONSE']._serialized_start=1884
+  _globals['_DELETESESSIONRESPONSE']._serialized_end=1907
+  _globals['_GETBLOBREQUEST']._serialized_start=1909
+  _globals['_GETBLOBREQUEST']._serialized_end=1962
+  _globals['_GETBLOBRESPONSE']._serialized_start=1964
+  _globals['_GETBLOBRESPONSE']._serialized_end=1995
+  _globals['_SESSIONSERVICE']._serialized_start=1998
+  _globals['_SESSIONSERVICE']._serialized_end=2687
 # @@protoc_insertion_point(module_scope)

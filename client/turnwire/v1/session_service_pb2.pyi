@@ -292,6 +292,7 @@ class SearchSessionsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     ALL_USERS_FIELD_NUMBER: _builtins.int
+    INCLUDE_CALLS_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Up to 16 words, each of which a message must contain, in any case and even inside a longer word.
     Quotes and operators are plain text.
@@ -304,6 +305,8 @@ class SearchSessionsRequest(_message.Message):
     """From the previous page."""
     all_users: _builtins.bool
     """In place of `user_key`: search all of the tenant's sessions."""
+    include_calls: _builtins.bool
+    """Also search the first 2,000 characters of each call's arguments and result, sub-agents' included."""
     def __init__(
         self,
         *,
@@ -312,10 +315,11 @@ class SearchSessionsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         all_users: _builtins.bool = ...,
+        include_calls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_users", b"all_users", "page_size", b"page_size", "page_token", b"page_token", "query", b"query", "user_key", b"user_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_users", b"all_users", "include_calls", b"include_calls", "page_size", b"page_size", "page_token", b"page_token", "query", b"query", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -351,7 +355,7 @@ Global___SearchSessionsResponse: _TypeAlias = SearchSessionsResponse  # noqa: Y0
 
 @_typing.final
 class SearchHit(_message.Message):
-    """A message that matched."""
+    """A message or a call that matched."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -359,14 +363,25 @@ class SearchHit(_message.Message):
     TITLE_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     SNIPPET_FIELD_NUMBER: _builtins.int
+    USER_KEY_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    TOOL_NAME_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Its session."""
     title: _builtins.str
     """That session's title."""
     sequence: _builtins.int
-    """The message's sequence."""
+    """The sequence of the event that holds the match."""
     snippet: _builtins.str
     """The text around the match."""
+    user_key: _builtins.str
+    """Its session's user key."""
+    tool_name: _builtins.str
+    """For a call, its tool. Empty for a message."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When that event was logged."""
+
     def __init__(
         self,
         *,
@@ -374,10 +389,13 @@ class SearchHit(_message.Message):
         title: _builtins.str = ...,
         sequence: _builtins.int = ...,
         snippet: _builtins.str = ...,
+        user_key: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        tool_name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "session_id", b"session_id", "snippet", b"snippet", "title", b"title"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence", "session_id", b"session_id", "snippet", b"snippet", "time", b"time", "title", b"title", "tool_name", b"tool_name", "user_key", b"user_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -79,9 +79,10 @@ SENT_FIELDS = {
         "RetryScheduled": "error retry_time",
         "RunEnded": "receipt text output_json",
         "RunInfo": "run_id session_id kind source state name model create_time after_sequence parent_run_id "
-        "retry_of_run_id receipt aside_of_session_id user_key agent_version start_time hand_offs rating",
+        "retry_of_run_id receipt aside_of_session_id user_key agent_version start_time hand_offs rating "
+        "end_time retried_as_run_id",
         "RunSuspended": "approval_ids call_ids",
-        "SearchHit": "session_id title sequence snippet",
+        "SearchHit": "session_id title sequence snippet user_key time",
         "Session": "session_id title user_key create_time last_sequence parent_session_id forked_from_session_id "
         "session_key",
         "Settlement": "call_id tool_name status in_doubt",

@@ -150,8 +150,9 @@ class Log:
             # Before the limits, since a call that turns out to be a repeat spends nothing.
             await writing.apply(Scope(connection, *key, conversation_id, user_key), tx.ledger, tx.now)
         await self._derive(connection, key, user_key, tx)
-        if encoded.searched and not parent_id:
-            await search.index(connection, key.tenant, user_key, key.session_id, encoded.searched)
+        # A child session's messages pass between models, but its calls are as real as its parent's.
+        if searched := [entry for entry in encoded.searched if entry.is_call or not parent_id]:
+            await search.index(connection, key.tenant, user_key, key.session_id, searched)
         await connection.announce(key.session_id, last)
 
     async def _advance(
@@ -181,9 +182,10 @@ class Log:
         """Updates the tables that follow from the new records, and checks the tenant's limits."""
         await activity.write(connection, key.tenant, key.session_id, tx)
         for run in tx.changed_runs.values():
-            await runs.save(connection, key.tenant, run, tx.now + self.lease_seconds)
+            await runs.save(connection, key.tenant, run, tx.now, self.lease_seconds)
             if run.info.metadata and tx.committed.find_run(run.id) is None:
                 await run_lists.index_metadata(connection, [(key.tenant, run.info)])
+        await runs.mark_retryable(connection, tx.committed, tx.state)
         await waits.update(connection, key.session_id, tx.committed, tx.state)
         for call_id, late in tx.state.late_results.items():
             if late is not tx.committed.late_results.get(call_id):
@@ -199,7 +201,9 @@ class Log:
                 case "forked" if event.forked.from_session_id == key.session_id:
                     await session_keys.release(connection, key.session_id)
                 case "run_started" if event.run_started.retry_of_run_id:
-                    await runs.close_dead_letter(connection, key.tenant, event.run_started.retry_of_run_id)
+                    await runs.close_dead_letter(
+                        connection, key.tenant, event.run_started.retry_of_run_id, event.run_id
+                    )
                 case "run_rated":
                     await ratings.save(connection, key.tenant, user_key, event.run_id, event.run_rated)
         # Last, since other sessions wait for its rows from here until the commit.

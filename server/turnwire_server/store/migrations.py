@@ -1,7 +1,7 @@
 """The tables. A released migration never changes: a new format is a new entry at the end."""
 
 from turnwire_server.session.record_pb2 import Records
-from turnwire_server.store import hold, waits
+from turnwire_server.store import backfill, hold, waits
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.store.ledger import old_logs
 from turnwire_server.store.reports import audit, run_lists, usage
@@ -222,6 +222,17 @@ _THIRD = (
     "CREATE INDEX credentials_by_key ON credentials (key_id)",
     "ALTER TABLE tool_definitions ADD COLUMN user_key TEXT NOT NULL DEFAULT ''",
     "CREATE INDEX tool_definitions_by_user ON tool_definitions (tenant, user_key) WHERE user_key <> ''",
+    # `end_key` orders runs by when they ended, as `sort_key` does by when they began.
+    "ALTER TABLE runs ADD COLUMN end_key TEXT",
+    "CREATE INDEX runs_by_end ON runs (tenant, end_key) WHERE end_key IS NOT NULL",
+    "CREATE INDEX runs_by_stop_reason_and_end ON runs (tenant, stop_reason, end_key) WHERE end_key IS NOT NULL",
+    "ALTER TABLE runs ADD COLUMN retried_as TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE runs ADD COLUMN can_retry INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE search_text ADD COLUMN is_call INTEGER NOT NULL DEFAULT 0",
+    # See store/reports/failing_models.py.
+    "ALTER TABLE usage_totals ADD COLUMN replied_at DOUBLE PRECISION NOT NULL DEFAULT 0",
+    "ALTER TABLE usage_totals ADD COLUMN failed_at DOUBLE PRECISION NOT NULL DEFAULT 0",
+    "ALTER TABLE usage_totals ADD COLUMN failure_cause INTEGER NOT NULL DEFAULT 0",
 )
 MIGRATIONS: tuple[tuple[str, ...], ...] = (_FIRST, _SECOND, _THIRD)
 FORMAT = len(MIGRATIONS)
@@ -267,6 +278,7 @@ async def migrate(database: Database, *, to: int = FORMAT, only_if_empty: bool =
             await old_logs.fill_ledger(connection)
             await audit.add_users(connection)
             await waits.add_due_keys(connection)
+            await backfill.from_old_logs(connection)
 
     await database.transact(upgrade, bulky=True, patient=True)
 

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session import call_messages, receipt, run_states
-from turnwire_server.session.state import LateResult, Run
+from turnwire_server.session.changes.results import RECONCILE
+from turnwire_server.session.content import clip, text_of
+from turnwire_server.session.state import LateResult, Run, SessionState
 from turnwire_server.store.databases.base import Connection, Database, for_ids, placeholders
-from turnwire_server.store.reports.run_lists import described, sort_key, sort_key_at
+from turnwire_server.store.reports.run_lists import DESCRIBING, described, end_key, sort_key, sort_key_at
 from turnwire_server.util.errors import conflict, not_found, over_limit
 
+MAX_SETTLEMENT_BYTES = 1024
 IS_LIVE = f"state IN ({', '.join(map(str, sorted(run_states.LIVE)))})"
 """An SQL condition on the table of runs."""
 _HAS_BEGUN = f"state <> {run_states.SCHEDULED}"
@@ -49,19 +52,20 @@ def is_bound(run: Run) -> bool:
     return needs_tools and BOUND_KEY in info.metadata
 
 
-async def save(connection: Connection, tenant: str, run: Run, lease_end: float) -> None:
+async def save(connection: Connection, tenant: str, run: Run, now: float, lease_seconds: float) -> None:
     """Writes a run's row, with the time at which it next needs a worker."""
     info = run.info
     await connection.execute(
         "INSERT INTO runs (run_id, tenant, session_id, parent_id, sort_key, name, state, stop_reason, wake_at, "
-        "info, user_key) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, "
+        "info, end_key, user_key) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, "
         "(SELECT user_key FROM sessions WHERE session_id = $3)) ON CONFLICT (run_id) DO UPDATE SET "
         "session_id = excluded.session_id, name = excluded.name, "
         "state = excluded.state, stop_reason = excluded.stop_reason, wake_at = excluded.wake_at, "
-        "info = excluded.info",
+        "info = excluded.info, end_key = coalesce(runs.end_key, excluded.end_key)",
         *(run.id, tenant, info.session_id, info.parent_run_id, sort_key(info), info.name),
         *(info.state, info.receipt.stop_reason or None),
-        *(lease_end if info.state in LEASED else run.due_at(), info.SerializeToString()),
+        *(now + lease_seconds if info.state in LEASED else run.due_at(), info.SerializeToString()),
+        end_key(run.id, int(now * 1e6)) if info.HasField("receipt") else None,
     )
     if is_bound(run):
         sql = "INSERT INTO run_metadata (tenant, pair_digest, sort_key, session_id) VALUES ($1, $2, $3, $4)"
@@ -75,10 +79,14 @@ async def save(connection: Connection, tenant: str, run: Run, lease_end: float) 
 
 async def add_settlement(connection: Connection, late: LateResult) -> None:
     """Adds it to the receipts of the runs that have ended with the call unknown. A live run's fold does its own."""
+    settlement = call_messages.settlement(late)
+    is_a_principals = late.answer.event.tool_returned.resolved_by not in ("", RECONCILE)
+    if is_a_principals and not any(hook.after for hook in late.call.hooks):
+        settlement.text = clip(text_of(late.answer.returned.output.content, "\n"), MAX_SETTLEMENT_BYTES)
     sql = f"UPDATE runs SET info = info WHERE run_id IN ($1, $2) AND NOT {IS_LIVE} RETURNING info"
     for (stored,) in await connection.execute(sql, late.call.info.run_id, late.call.info.child_run_id):
         info = pb.RunInfo.FromString(stored)
-        receipt.add_settlement(info.receipt, call_messages.settlement(late))
+        receipt.add_settlement(info.receipt, settlement)
         await connection.execute("UPDATE runs SET info = $2 WHERE run_id = $1", info.run_id, info.SerializeToString())
 
 
@@ -88,15 +96,28 @@ async def live_sessions(database: Database, before: float) -> list[tuple[str, st
     return [(row[0], row[1]) for row in await database.query(sql, sort_key_at(int(min(before, 1e10) * 1e6)))]
 
 
-async def close_dead_letter(connection: Connection, tenant: str, run_id: str) -> None:
+async def close_dead_letter(connection: Connection, tenant: str, run_id: str, retried_as: str = "") -> None:
     """Takes a dead letter off the list. Refuses if it is not on it."""
-    sql = "UPDATE runs SET state = $3 WHERE run_id = $1 AND tenant = $2 AND state = $4 RETURNING 1"
-    if not await connection.execute(sql, run_id, tenant, pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER):
+    sql = "UPDATE runs SET state = $3, retried_as = $5 WHERE run_id = $1 AND tenant = $2 AND state = $4 RETURNING 1"
+    if not await connection.execute(sql, run_id, tenant, pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER, retried_as):
         raise conflict("NOT_A_DEAD_LETTER", f"run {run_id} is not a dead letter, or was already retried or dismissed")
 
 
+def retryable_id(state: SessionState) -> str:
+    """The dead letter that a retry could continue, or "" if there is none or the session has moved on."""
+    last = state.last_run
+    is_stuck = state.awaits_model and not state.has_lost_key
+    return last.id if last and is_stuck and last.info.state == pb.RUN_STATE_DEAD_LETTER else ""
+
+
+async def mark_retryable(connection: Connection, before: SessionState, after: SessionState) -> None:
+    if (old := retryable_id(before)) != (new := retryable_id(after)):
+        sql = "UPDATE runs SET can_retry = CASE WHEN run_id = $2 THEN 1 ELSE 0 END WHERE run_id IN ($1, $2)"
+        await connection.execute(sql, old, new)
+
+
 async def get(database: Database, tenant: str, run_id: str) -> pb.RunInfo:
-    sql = "SELECT state, user_key, info FROM runs WHERE run_id = $1 AND tenant = $2"
+    sql = f"SELECT {', '.join(DESCRIBING)}, info FROM runs WHERE run_id = $1 AND tenant = $2"
     if not (rows := await database.query(sql, run_id, tenant)):
         raise not_found("run", run_id, "run_id")
     return described(*rows[0])

@@ -149,10 +149,10 @@ async def test_a_keeping_stream_that_breaks_before_its_ack_still_aborts_its_run(
     )
     model.script = lambda request: Reply("never", hold=Gate())
 
-    async def slow_save(connection, tenant, run, lease_end):
+    async def slow_save(connection, tenant, run, *times):
         saving.put_nowait(run.id)
         await broken.wait()
-        await save(connection, tenant, run, lease_end)
+        await save(connection, tenant, run, *times)
 
     monkeypatch.setattr(runs, "save", slow_save)
     call = client.stubs.agent.Run(

@@ -301,6 +301,7 @@ async def test_receipts_and_lists_say_how_an_unknown_call_was_settled(client, mo
     await client.resolve_call(result.session_id, bank.call_ids[0], ToolOutput("so it was", is_error=is_error))
     status = pb.TOOL_STATUS_ERROR if is_error else pb.TOOL_STATUS_OK
     settled = pb.Settlement(call_id=bank.call_ids[0], tool_name="refund", status=status, settled_by="local")
+    settled.text = "so it was"
     assert [list(run.receipt.settlements) async for run in client.list_runs()] == [[settled]] * (1 + delegated)
     assert [each.status for each in of(await replay(client, result.session_id), "tool_returned")] == [status]
     await client.ask("and?", session_id=result.session_id)

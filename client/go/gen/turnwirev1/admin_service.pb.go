@@ -833,8 +833,10 @@ type GetHealthResponse struct {
 	LastReloadFailed bool `protobuf:"varint,7,opt,name=last_reload_failed,json=lastReloadFailed,proto3" json:"last_reload_failed,omitempty"`
 	// That replica cannot reach Temporal.
 	SchedulerUnavailable bool `protobuf:"varint,8,opt,name=scheduler_unavailable,json=schedulerUnavailable,proto3" json:"scheduler_unavailable,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// The models that are failing the tenant's calls, on any replica. Sorted.
+	FailingModels []*FailingModel `protobuf:"bytes,9,rep,name=failing_models,json=failingModels,proto3" json:"failing_models,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetHealthResponse) Reset() {
@@ -921,6 +923,13 @@ func (x *GetHealthResponse) GetSchedulerUnavailable() bool {
 		return x.SchedulerUnavailable
 	}
 	return false
+}
+
+func (x *GetHealthResponse) GetFailingModels() []*FailingModel {
+	if x != nil {
+		return x.FailingModels
+	}
+	return nil
 }
 
 // A draft, and the calls to judge. Those that are left out are still in the history of the others.
@@ -1215,7 +1224,7 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\bwebhooks\x18\x01 \x03(\v2\x14.turnwire.v1.WebhookR\bwebhooks\"\x17\n" +
 	"\x15ResumeWebhooksRequest\"\x18\n" +
 	"\x16ResumeWebhooksResponse\"\x12\n" +
-	"\x10GetHealthRequest\"\xaf\x03\n" +
+	"\x10GetHealthRequest\"\xf1\x03\n" +
 	"\x11GetHealthResponse\x120\n" +
 	"\x05hosts\x18\x01 \x03(\v2\x1a.turnwire.v1.ConnectedHostR\x05hosts\x12+\n" +
 	"\x11unserved_toolsets\x18\x02 \x03(\tR\x10unservedToolsets\x12=\n" +
@@ -1226,7 +1235,8 @@ const file_turnwire_v1_admin_service_proto_rawDesc = "" +
 	"\vhold_reason\x18\x06 \x01(\tR\n" +
 	"holdReason\x12,\n" +
 	"\x12last_reload_failed\x18\a \x01(\bR\x10lastReloadFailed\x123\n" +
-	"\x15scheduler_unavailable\x18\b \x01(\bR\x14schedulerUnavailable\"\x86\x01\n" +
+	"\x15scheduler_unavailable\x18\b \x01(\bR\x14schedulerUnavailable\x12@\n" +
+	"\x0efailing_models\x18\t \x03(\v2\x19.turnwire.v1.FailingModelR\rfailingModels\"\x86\x01\n" +
 	"\x14BacktestRulesRequest\x12\x1d\n" +
 	"\n" +
 	"draft_toml\x18\x01 \x01(\tR\tdraftToml\x129\n" +
@@ -1303,11 +1313,12 @@ var file_turnwire_v1_admin_service_proto_goTypes = []any{
 	(*ConnectedHost)(nil),            // 26: turnwire.v1.ConnectedHost
 	(*McpServerStatus)(nil),          // 27: turnwire.v1.McpServerStatus
 	(*RestingKey)(nil),               // 28: turnwire.v1.RestingKey
-	(*timestamppb.Timestamp)(nil),    // 29: google.protobuf.Timestamp
-	(*BacktestProgress)(nil),         // 30: turnwire.v1.BacktestProgress
-	(*BacktestReport)(nil),           // 31: turnwire.v1.BacktestReport
-	(*RehearsalProgress)(nil),        // 32: turnwire.v1.RehearsalProgress
-	(*RehearsalReport)(nil),          // 33: turnwire.v1.RehearsalReport
+	(*FailingModel)(nil),             // 29: turnwire.v1.FailingModel
+	(*timestamppb.Timestamp)(nil),    // 30: google.protobuf.Timestamp
+	(*BacktestProgress)(nil),         // 31: turnwire.v1.BacktestProgress
+	(*BacktestReport)(nil),           // 32: turnwire.v1.BacktestReport
+	(*RehearsalProgress)(nil),        // 33: turnwire.v1.RehearsalProgress
+	(*RehearsalReport)(nil),          // 34: turnwire.v1.RehearsalReport
 }
 var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
 	22, // 0: turnwire.v1.RetryRunResponse.ack:type_name -> turnwire.v1.Ack
@@ -1321,37 +1332,38 @@ var file_turnwire_v1_admin_service_proto_depIdxs = []int32{
 	27, // 8: turnwire.v1.GetHealthResponse.mcp_servers:type_name -> turnwire.v1.McpServerStatus
 	28, // 9: turnwire.v1.GetHealthResponse.resting_keys:type_name -> turnwire.v1.RestingKey
 	7,  // 10: turnwire.v1.GetHealthResponse.kill_switches:type_name -> turnwire.v1.KillSwitch
-	29, // 11: turnwire.v1.BacktestRulesRequest.since_time:type_name -> google.protobuf.Timestamp
-	30, // 12: turnwire.v1.BacktestRulesResponse.progress:type_name -> turnwire.v1.BacktestProgress
-	31, // 13: turnwire.v1.BacktestRulesResponse.report:type_name -> turnwire.v1.BacktestReport
-	29, // 14: turnwire.v1.RehearseRequest.since_time:type_name -> google.protobuf.Timestamp
-	32, // 15: turnwire.v1.RehearseResponse.progress:type_name -> turnwire.v1.RehearsalProgress
-	33, // 16: turnwire.v1.RehearseResponse.report:type_name -> turnwire.v1.RehearsalReport
-	0,  // 17: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
-	2,  // 18: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
-	5,  // 19: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
-	8,  // 20: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
-	10, // 21: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
-	12, // 22: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
-	14, // 23: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
-	16, // 24: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
-	18, // 25: turnwire.v1.AdminService.BacktestRules:input_type -> turnwire.v1.BacktestRulesRequest
-	20, // 26: turnwire.v1.AdminService.Rehearse:input_type -> turnwire.v1.RehearseRequest
-	1,  // 27: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
-	3,  // 28: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
-	6,  // 29: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
-	9,  // 30: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
-	11, // 31: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
-	13, // 32: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
-	15, // 33: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
-	17, // 34: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
-	19, // 35: turnwire.v1.AdminService.BacktestRules:output_type -> turnwire.v1.BacktestRulesResponse
-	21, // 36: turnwire.v1.AdminService.Rehearse:output_type -> turnwire.v1.RehearseResponse
-	27, // [27:37] is the sub-list for method output_type
-	17, // [17:27] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	29, // 11: turnwire.v1.GetHealthResponse.failing_models:type_name -> turnwire.v1.FailingModel
+	30, // 12: turnwire.v1.BacktestRulesRequest.since_time:type_name -> google.protobuf.Timestamp
+	31, // 13: turnwire.v1.BacktestRulesResponse.progress:type_name -> turnwire.v1.BacktestProgress
+	32, // 14: turnwire.v1.BacktestRulesResponse.report:type_name -> turnwire.v1.BacktestReport
+	30, // 15: turnwire.v1.RehearseRequest.since_time:type_name -> google.protobuf.Timestamp
+	33, // 16: turnwire.v1.RehearseResponse.progress:type_name -> turnwire.v1.RehearsalProgress
+	34, // 17: turnwire.v1.RehearseResponse.report:type_name -> turnwire.v1.RehearsalReport
+	0,  // 18: turnwire.v1.AdminService.RetryRun:input_type -> turnwire.v1.RetryRunRequest
+	2,  // 19: turnwire.v1.AdminService.RetryDeadLetters:input_type -> turnwire.v1.RetryDeadLettersRequest
+	5,  // 20: turnwire.v1.AdminService.DismissRun:input_type -> turnwire.v1.DismissRunRequest
+	8,  // 21: turnwire.v1.AdminService.SetKillSwitch:input_type -> turnwire.v1.SetKillSwitchRequest
+	10, // 22: turnwire.v1.AdminService.ListKillSwitches:input_type -> turnwire.v1.ListKillSwitchesRequest
+	12, // 23: turnwire.v1.AdminService.ListWebhooks:input_type -> turnwire.v1.ListWebhooksRequest
+	14, // 24: turnwire.v1.AdminService.ResumeWebhooks:input_type -> turnwire.v1.ResumeWebhooksRequest
+	16, // 25: turnwire.v1.AdminService.GetHealth:input_type -> turnwire.v1.GetHealthRequest
+	18, // 26: turnwire.v1.AdminService.BacktestRules:input_type -> turnwire.v1.BacktestRulesRequest
+	20, // 27: turnwire.v1.AdminService.Rehearse:input_type -> turnwire.v1.RehearseRequest
+	1,  // 28: turnwire.v1.AdminService.RetryRun:output_type -> turnwire.v1.RetryRunResponse
+	3,  // 29: turnwire.v1.AdminService.RetryDeadLetters:output_type -> turnwire.v1.RetryDeadLettersResponse
+	6,  // 30: turnwire.v1.AdminService.DismissRun:output_type -> turnwire.v1.DismissRunResponse
+	9,  // 31: turnwire.v1.AdminService.SetKillSwitch:output_type -> turnwire.v1.SetKillSwitchResponse
+	11, // 32: turnwire.v1.AdminService.ListKillSwitches:output_type -> turnwire.v1.ListKillSwitchesResponse
+	13, // 33: turnwire.v1.AdminService.ListWebhooks:output_type -> turnwire.v1.ListWebhooksResponse
+	15, // 34: turnwire.v1.AdminService.ResumeWebhooks:output_type -> turnwire.v1.ResumeWebhooksResponse
+	17, // 35: turnwire.v1.AdminService.GetHealth:output_type -> turnwire.v1.GetHealthResponse
+	19, // 36: turnwire.v1.AdminService.BacktestRules:output_type -> turnwire.v1.BacktestRulesResponse
+	21, // 37: turnwire.v1.AdminService.Rehearse:output_type -> turnwire.v1.RehearseResponse
+	28, // [28:38] is the sub-list for method output_type
+	18, // [18:28] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_admin_service_proto_init() }

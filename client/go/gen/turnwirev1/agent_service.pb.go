@@ -925,9 +925,13 @@ type ListRunsRequest struct {
 	// Only those whose metadata has all of these pairs; up to 8. A run is found by its first 100 keys.
 	Metadata map[string]string `protobuf:"bytes,10,rep,name=metadata,proto3" json:"metadata,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// "up" for only those whose score is above 0, or "down" for those below. Optional.
-	Rated         string `protobuf:"bytes,11,opt,name=rated,proto3" json:"rated,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Rated string `protobuf:"bytes,11,opt,name=rated,proto3" json:"rated,omitempty"`
+	// Only those that ended at this time or later. With this or the next, the last to end comes first. Optional.
+	EndedSinceTime *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=ended_since_time,json=endedSinceTime,proto3" json:"ended_since_time,omitempty"`
+	// Only those that ended before this time. Optional.
+	EndedBeforeTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=ended_before_time,json=endedBeforeTime,proto3" json:"ended_before_time,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ListRunsRequest) Reset() {
@@ -1035,6 +1039,20 @@ func (x *ListRunsRequest) GetRated() string {
 		return x.Rated
 	}
 	return ""
+}
+
+func (x *ListRunsRequest) GetEndedSinceTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndedSinceTime
+	}
+	return nil
+}
+
+func (x *ListRunsRequest) GetEndedBeforeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndedBeforeTime
+	}
+	return nil
 }
 
 // A page of runs. A sub-agent is listed too, and its parent's receipt includes its own, so do not add
@@ -1492,7 +1510,9 @@ type GetModelRequestRequest struct {
 	// The run.
 	RunId string `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	// The step, from 1. If it made several requests, after a failure or a fallback, the last is given.
-	Step          int32 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	Step int32 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	// Chooses another of the step's requests, by its ModelCallStarted.model_call. Optional.
+	ModelCall     int32 `protobuf:"varint,3,opt,name=model_call,json=modelCall,proto3" json:"model_call,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1537,6 +1557,13 @@ func (x *GetModelRequestRequest) GetRunId() string {
 func (x *GetModelRequestRequest) GetStep() int32 {
 	if x != nil {
 		return x.Step
+	}
+	return 0
+}
+
+func (x *GetModelRequestRequest) GetModelCall() int32 {
+	if x != nil {
+		return x.ModelCall
 	}
 	return 0
 }
@@ -2013,7 +2040,7 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\rGetRunRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\"8\n" +
 	"\x0eGetRunResponse\x12&\n" +
-	"\x03run\x18\x01 \x01(\v2\x14.turnwire.v1.RunInfoR\x03run\"\xb7\x04\n" +
+	"\x03run\x18\x01 \x01(\v2\x14.turnwire.v1.RunInfoR\x03run\"\xc5\x05\n" +
 	"\x0fListRunsRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12+\n" +
@@ -2030,7 +2057,9 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\x04name\x18\t \x01(\tH\x01R\x04name\x88\x01\x01\x12F\n" +
 	"\bmetadata\x18\n" +
 	" \x03(\v2*.turnwire.v1.ListRunsRequest.MetadataEntryR\bmetadata\x12\x14\n" +
-	"\x05rated\x18\v \x01(\tR\x05rated\x1a;\n" +
+	"\x05rated\x18\v \x01(\tR\x05rated\x12D\n" +
+	"\x10ended_since_time\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\x0eendedSinceTime\x12F\n" +
+	"\x11ended_before_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\x0fendedBeforeTime\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\v\n" +
@@ -2071,10 +2100,12 @@ const file_turnwire_v1_agent_service_proto_rawDesc = "" +
 	"\t_user_key\"k\n" +
 	"\x11ListCallsResponse\x12.\n" +
 	"\x05calls\x18\x01 \x03(\v2\x18.turnwire.v1.PendingCallR\x05calls\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"C\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"b\n" +
 	"\x16GetModelRequestRequest\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x12\n" +
-	"\x04step\x18\x02 \x01(\x05R\x04step\"N\n" +
+	"\x04step\x18\x02 \x01(\x05R\x04step\x12\x1d\n" +
+	"\n" +
+	"model_call\x18\x03 \x01(\x05R\tmodelCall\"N\n" +
 	"\x17GetModelRequestResponse\x123\n" +
 	"\arequest\x18\x01 \x01(\v2\x19.turnwire.v1.ModelRequestR\arequest\"\xd7\x01\n" +
 	"\x0fGetUsageRequest\x125\n" +
@@ -2207,46 +2238,48 @@ var file_turnwire_v1_agent_service_proto_depIdxs = []int32{
 	41, // 19: turnwire.v1.ListRunsRequest.before_time:type_name -> google.protobuf.Timestamp
 	42, // 20: turnwire.v1.ListRunsRequest.stop_reasons:type_name -> turnwire.v1.StopReason
 	28, // 21: turnwire.v1.ListRunsRequest.metadata:type_name -> turnwire.v1.ListRunsRequest.MetadataEntry
-	39, // 22: turnwire.v1.ListRunsResponse.runs:type_name -> turnwire.v1.RunInfo
-	35, // 23: turnwire.v1.ListApprovalsResponse.approvals:type_name -> turnwire.v1.Approval
-	43, // 24: turnwire.v1.ListCallsRequest.state:type_name -> turnwire.v1.CallState
-	37, // 25: turnwire.v1.ListCallsResponse.calls:type_name -> turnwire.v1.PendingCall
-	44, // 26: turnwire.v1.GetModelRequestResponse.request:type_name -> turnwire.v1.ModelRequest
-	45, // 27: turnwire.v1.GetUsageRequest.group_by:type_name -> turnwire.v1.UsageGrouping
-	46, // 28: turnwire.v1.GetUsageResponse.rows:type_name -> turnwire.v1.UsageRow
-	46, // 29: turnwire.v1.GetUsageResponse.total:type_name -> turnwire.v1.UsageRow
-	27, // 30: turnwire.v1.ListAgentsResponse.agents:type_name -> turnwire.v1.AgentSummary
-	0,  // 31: turnwire.v1.AgentService.Run:input_type -> turnwire.v1.RunRequest
-	3,  // 32: turnwire.v1.AgentService.Ask:input_type -> turnwire.v1.AskRequest
-	5,  // 33: turnwire.v1.AgentService.Watch:input_type -> turnwire.v1.WatchRequest
-	7,  // 34: turnwire.v1.AgentService.WatchActivity:input_type -> turnwire.v1.WatchActivityRequest
-	9,  // 35: turnwire.v1.AgentService.Send:input_type -> turnwire.v1.SendRequest
-	11, // 36: turnwire.v1.AgentService.GetRun:input_type -> turnwire.v1.GetRunRequest
-	13, // 37: turnwire.v1.AgentService.ListRuns:input_type -> turnwire.v1.ListRunsRequest
-	15, // 38: turnwire.v1.AgentService.RateRun:input_type -> turnwire.v1.RateRunRequest
-	17, // 39: turnwire.v1.AgentService.ListApprovals:input_type -> turnwire.v1.ListApprovalsRequest
-	19, // 40: turnwire.v1.AgentService.ListCalls:input_type -> turnwire.v1.ListCallsRequest
-	21, // 41: turnwire.v1.AgentService.GetModelRequest:input_type -> turnwire.v1.GetModelRequestRequest
-	23, // 42: turnwire.v1.AgentService.GetUsage:input_type -> turnwire.v1.GetUsageRequest
-	25, // 43: turnwire.v1.AgentService.ListAgents:input_type -> turnwire.v1.ListAgentsRequest
-	2,  // 44: turnwire.v1.AgentService.Run:output_type -> turnwire.v1.RunResponse
-	4,  // 45: turnwire.v1.AgentService.Ask:output_type -> turnwire.v1.AskResponse
-	6,  // 46: turnwire.v1.AgentService.Watch:output_type -> turnwire.v1.WatchResponse
-	8,  // 47: turnwire.v1.AgentService.WatchActivity:output_type -> turnwire.v1.WatchActivityResponse
-	10, // 48: turnwire.v1.AgentService.Send:output_type -> turnwire.v1.SendResponse
-	12, // 49: turnwire.v1.AgentService.GetRun:output_type -> turnwire.v1.GetRunResponse
-	14, // 50: turnwire.v1.AgentService.ListRuns:output_type -> turnwire.v1.ListRunsResponse
-	16, // 51: turnwire.v1.AgentService.RateRun:output_type -> turnwire.v1.RateRunResponse
-	18, // 52: turnwire.v1.AgentService.ListApprovals:output_type -> turnwire.v1.ListApprovalsResponse
-	20, // 53: turnwire.v1.AgentService.ListCalls:output_type -> turnwire.v1.ListCallsResponse
-	22, // 54: turnwire.v1.AgentService.GetModelRequest:output_type -> turnwire.v1.GetModelRequestResponse
-	24, // 55: turnwire.v1.AgentService.GetUsage:output_type -> turnwire.v1.GetUsageResponse
-	26, // 56: turnwire.v1.AgentService.ListAgents:output_type -> turnwire.v1.ListAgentsResponse
-	44, // [44:57] is the sub-list for method output_type
-	31, // [31:44] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	41, // 22: turnwire.v1.ListRunsRequest.ended_since_time:type_name -> google.protobuf.Timestamp
+	41, // 23: turnwire.v1.ListRunsRequest.ended_before_time:type_name -> google.protobuf.Timestamp
+	39, // 24: turnwire.v1.ListRunsResponse.runs:type_name -> turnwire.v1.RunInfo
+	35, // 25: turnwire.v1.ListApprovalsResponse.approvals:type_name -> turnwire.v1.Approval
+	43, // 26: turnwire.v1.ListCallsRequest.state:type_name -> turnwire.v1.CallState
+	37, // 27: turnwire.v1.ListCallsResponse.calls:type_name -> turnwire.v1.PendingCall
+	44, // 28: turnwire.v1.GetModelRequestResponse.request:type_name -> turnwire.v1.ModelRequest
+	45, // 29: turnwire.v1.GetUsageRequest.group_by:type_name -> turnwire.v1.UsageGrouping
+	46, // 30: turnwire.v1.GetUsageResponse.rows:type_name -> turnwire.v1.UsageRow
+	46, // 31: turnwire.v1.GetUsageResponse.total:type_name -> turnwire.v1.UsageRow
+	27, // 32: turnwire.v1.ListAgentsResponse.agents:type_name -> turnwire.v1.AgentSummary
+	0,  // 33: turnwire.v1.AgentService.Run:input_type -> turnwire.v1.RunRequest
+	3,  // 34: turnwire.v1.AgentService.Ask:input_type -> turnwire.v1.AskRequest
+	5,  // 35: turnwire.v1.AgentService.Watch:input_type -> turnwire.v1.WatchRequest
+	7,  // 36: turnwire.v1.AgentService.WatchActivity:input_type -> turnwire.v1.WatchActivityRequest
+	9,  // 37: turnwire.v1.AgentService.Send:input_type -> turnwire.v1.SendRequest
+	11, // 38: turnwire.v1.AgentService.GetRun:input_type -> turnwire.v1.GetRunRequest
+	13, // 39: turnwire.v1.AgentService.ListRuns:input_type -> turnwire.v1.ListRunsRequest
+	15, // 40: turnwire.v1.AgentService.RateRun:input_type -> turnwire.v1.RateRunRequest
+	17, // 41: turnwire.v1.AgentService.ListApprovals:input_type -> turnwire.v1.ListApprovalsRequest
+	19, // 42: turnwire.v1.AgentService.ListCalls:input_type -> turnwire.v1.ListCallsRequest
+	21, // 43: turnwire.v1.AgentService.GetModelRequest:input_type -> turnwire.v1.GetModelRequestRequest
+	23, // 44: turnwire.v1.AgentService.GetUsage:input_type -> turnwire.v1.GetUsageRequest
+	25, // 45: turnwire.v1.AgentService.ListAgents:input_type -> turnwire.v1.ListAgentsRequest
+	2,  // 46: turnwire.v1.AgentService.Run:output_type -> turnwire.v1.RunResponse
+	4,  // 47: turnwire.v1.AgentService.Ask:output_type -> turnwire.v1.AskResponse
+	6,  // 48: turnwire.v1.AgentService.Watch:output_type -> turnwire.v1.WatchResponse
+	8,  // 49: turnwire.v1.AgentService.WatchActivity:output_type -> turnwire.v1.WatchActivityResponse
+	10, // 50: turnwire.v1.AgentService.Send:output_type -> turnwire.v1.SendResponse
+	12, // 51: turnwire.v1.AgentService.GetRun:output_type -> turnwire.v1.GetRunResponse
+	14, // 52: turnwire.v1.AgentService.ListRuns:output_type -> turnwire.v1.ListRunsResponse
+	16, // 53: turnwire.v1.AgentService.RateRun:output_type -> turnwire.v1.RateRunResponse
+	18, // 54: turnwire.v1.AgentService.ListApprovals:output_type -> turnwire.v1.ListApprovalsResponse
+	20, // 55: turnwire.v1.AgentService.ListCalls:output_type -> turnwire.v1.ListCallsResponse
+	22, // 56: turnwire.v1.AgentService.GetModelRequest:output_type -> turnwire.v1.GetModelRequestResponse
+	24, // 57: turnwire.v1.AgentService.GetUsage:output_type -> turnwire.v1.GetUsageResponse
+	26, // 58: turnwire.v1.AgentService.ListAgents:output_type -> turnwire.v1.ListAgentsResponse
+	46, // [46:59] is the sub-list for method output_type
+	33, // [33:46] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_agent_service_proto_init() }

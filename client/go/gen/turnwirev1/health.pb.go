@@ -332,6 +332,79 @@ func (x *RestingKey) GetEndTime() *timestamppb.Timestamp {
 	return nil
 }
 
+// A model whose provider failed a call within the last hour, and has answered none since.
+type FailingModel struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As "provider:name".
+	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	// Why that call failed.
+	Cause FailureCause `protobuf:"varint,2,opt,name=cause,proto3,enum=turnwire.v1.FailureCause" json:"cause,omitempty"`
+	// When.
+	FailTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=fail_time,json=failTime,proto3" json:"fail_time,omitempty"`
+	// When it last answered. Absent if that was not today or yesterday, in UTC.
+	ReplyTime     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=reply_time,json=replyTime,proto3" json:"reply_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FailingModel) Reset() {
+	*x = FailingModel{}
+	mi := &file_turnwire_v1_health_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FailingModel) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FailingModel) ProtoMessage() {}
+
+func (x *FailingModel) ProtoReflect() protoreflect.Message {
+	mi := &file_turnwire_v1_health_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FailingModel.ProtoReflect.Descriptor instead.
+func (*FailingModel) Descriptor() ([]byte, []int) {
+	return file_turnwire_v1_health_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *FailingModel) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *FailingModel) GetCause() FailureCause {
+	if x != nil {
+		return x.Cause
+	}
+	return FailureCause_FAILURE_CAUSE_UNSPECIFIED
+}
+
+func (x *FailingModel) GetFailTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.FailTime
+	}
+	return nil
+}
+
+func (x *FailingModel) GetReplyTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ReplyTime
+	}
+	return nil
+}
+
 var File_turnwire_v1_health_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_health_proto_rawDesc = "" +
@@ -364,7 +437,13 @@ const file_turnwire_v1_health_proto_rawDesc = "" +
 	"key_number\x18\x02 \x01(\x05R\tkeyNumber\x12\x14\n" +
 	"\x05model\x18\x03 \x01(\tR\x05model\x12/\n" +
 	"\x05cause\x18\x04 \x01(\x0e2\x19.turnwire.v1.FailureCauseR\x05cause\x125\n" +
-	"\bend_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\aendTimeBR\n" +
+	"\bend_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\"\xc9\x01\n" +
+	"\fFailingModel\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x12/\n" +
+	"\x05cause\x18\x02 \x01(\x0e2\x19.turnwire.v1.FailureCauseR\x05cause\x127\n" +
+	"\tfail_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\bfailTime\x129\n" +
+	"\n" +
+	"reply_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\treplyTimeBR\n" +
 	"\x0eio.turnwire.v1B\vHealthProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\vTurnwire.V1b\x06proto3"
 
 var (
@@ -379,25 +458,29 @@ func file_turnwire_v1_health_proto_rawDescGZIP() []byte {
 	return file_turnwire_v1_health_proto_rawDescData
 }
 
-var file_turnwire_v1_health_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_turnwire_v1_health_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_turnwire_v1_health_proto_goTypes = []any{
 	(*ConnectedHost)(nil),         // 0: turnwire.v1.ConnectedHost
 	(*ServedToolset)(nil),         // 1: turnwire.v1.ServedToolset
 	(*McpServerStatus)(nil),       // 2: turnwire.v1.McpServerStatus
 	(*RestingKey)(nil),            // 3: turnwire.v1.RestingKey
-	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
-	(FailureCause)(0),             // 5: turnwire.v1.FailureCause
+	(*FailingModel)(nil),          // 4: turnwire.v1.FailingModel
+	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
+	(FailureCause)(0),             // 6: turnwire.v1.FailureCause
 }
 var file_turnwire_v1_health_proto_depIdxs = []int32{
-	4, // 0: turnwire.v1.ConnectedHost.connect_time:type_name -> google.protobuf.Timestamp
+	5, // 0: turnwire.v1.ConnectedHost.connect_time:type_name -> google.protobuf.Timestamp
 	1, // 1: turnwire.v1.ConnectedHost.toolsets:type_name -> turnwire.v1.ServedToolset
-	5, // 2: turnwire.v1.RestingKey.cause:type_name -> turnwire.v1.FailureCause
-	4, // 3: turnwire.v1.RestingKey.end_time:type_name -> google.protobuf.Timestamp
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	6, // 2: turnwire.v1.RestingKey.cause:type_name -> turnwire.v1.FailureCause
+	5, // 3: turnwire.v1.RestingKey.end_time:type_name -> google.protobuf.Timestamp
+	6, // 4: turnwire.v1.FailingModel.cause:type_name -> turnwire.v1.FailureCause
+	5, // 5: turnwire.v1.FailingModel.fail_time:type_name -> google.protobuf.Timestamp
+	5, // 6: turnwire.v1.FailingModel.reply_time:type_name -> google.protobuf.Timestamp
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_health_proto_init() }
@@ -412,7 +495,7 @@ func file_turnwire_v1_health_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_turnwire_v1_health_proto_rawDesc), len(file_turnwire_v1_health_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

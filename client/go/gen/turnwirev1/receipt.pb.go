@@ -516,7 +516,10 @@ type Settlement struct {
 	// Who said so: a principal, "reconcile" or "host".
 	SettledBy string `protobuf:"bytes,4,opt,name=settled_by,json=settledBy,proto3" json:"settled_by,omitempty"`
 	// It failed, and may have taken effect first.
-	InDoubt       bool `protobuf:"varint,5,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
+	InDoubt bool `protobuf:"varint,5,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
+	// What a principal supplied after the run had ended, cut at 1 KiB. Empty if a host's `after_tool` hook
+	// must see it first. The session's next run logs all of it as a note.
+	Text          string `protobuf:"bytes,6,opt,name=text,proto3" json:"text,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -584,6 +587,13 @@ func (x *Settlement) GetInDoubt() bool {
 		return x.InDoubt
 	}
 	return false
+}
+
+func (x *Settlement) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
 }
 
 // Something that went wrong.
@@ -1076,7 +1086,7 @@ const file_turnwire_v1_receipt_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\x05R\x05value:\x028\x01\"=\n" +
 	"\bEstimate\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x03R\x06tokens\x12\x19\n" +
-	"\bcost_usd\x18\x02 \x01(\tR\acostUsd\"\xad\x01\n" +
+	"\bcost_usd\x18\x02 \x01(\tR\acostUsd\"\xc1\x01\n" +
 	"\n" +
 	"Settlement\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x12\x1b\n" +
@@ -1084,7 +1094,8 @@ const file_turnwire_v1_receipt_proto_rawDesc = "" +
 	"\x06status\x18\x03 \x01(\x0e2\x17.turnwire.v1.ToolStatusR\x06status\x12\x1d\n" +
 	"\n" +
 	"settled_by\x18\x04 \x01(\tR\tsettledBy\x12\x19\n" +
-	"\bin_doubt\x18\x05 \x01(\bR\ainDoubt\"\xa2\x01\n" +
+	"\bin_doubt\x18\x05 \x01(\bR\ainDoubt\x12\x12\n" +
+	"\x04text\x18\x06 \x01(\tR\x04text\"\xa2\x01\n" +
 	"\aFailure\x12\x18\n" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12/\n" +
 	"\x05cause\x18\x02 \x01(\x0e2\x19.turnwire.v1.FailureCauseR\x05cause\x12!\n" +

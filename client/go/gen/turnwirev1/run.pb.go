@@ -278,7 +278,13 @@ type RunInfo struct {
 	// Its hand-offs so far, without their notes. `name` and `model` stay those that it began with.
 	HandOffs []*HandedOff `protobuf:"bytes,24,rep,name=hand_offs,json=handOffs,proto3" json:"hand_offs,omitempty"`
 	// Its latest rating. GetRun and ListRuns set it.
-	Rating        *Rating `protobuf:"bytes,25,opt,name=rating,proto3" json:"rating,omitempty"`
+	Rating *Rating `protobuf:"bytes,25,opt,name=rating,proto3" json:"rating,omitempty"`
+	// When it ended. GetRun and ListRuns set it.
+	EndTime *timestamppb.Timestamp `protobuf:"bytes,26,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
+	// For a dead letter that was retried, the run that went on. GetRun and ListRuns set it.
+	RetriedAsRunId string `protobuf:"bytes,27,opt,name=retried_as_run_id,json=retriedAsRunId,proto3" json:"retried_as_run_id,omitempty"`
+	// It is an open dead letter of an agent, and its session has not moved on. GetRun and ListRuns set it.
+	CanRetry      bool `protobuf:"varint,28,opt,name=can_retry,json=canRetry,proto3" json:"can_retry,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -460,6 +466,27 @@ func (x *RunInfo) GetRating() *Rating {
 	return nil
 }
 
+func (x *RunInfo) GetEndTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndTime
+	}
+	return nil
+}
+
+func (x *RunInfo) GetRetriedAsRunId() string {
+	if x != nil {
+		return x.RetriedAsRunId
+	}
+	return ""
+}
+
+func (x *RunInfo) GetCanRetry() bool {
+	if x != nil {
+		return x.CanRetry
+	}
+	return false
+}
+
 // The conversation has become another agent's, with that one's instructions, model and tools.
 type HandedOff struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -610,7 +637,7 @@ var File_turnwire_v1_run_proto protoreflect.FileDescriptor
 
 const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\n" +
-	"\x15turnwire/v1/run.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xa1\a\n" +
+	"\x15turnwire/v1/run.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19turnwire/v1/receipt.proto\"\xa0\b\n" +
 	"\aRunInfo\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x1d\n" +
 	"\n" +
@@ -636,7 +663,10 @@ const file_turnwire_v1_run_proto_rawDesc = "" +
 	"\n" +
 	"start_time\x18\x17 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x123\n" +
 	"\thand_offs\x18\x18 \x03(\v2\x16.turnwire.v1.HandedOffR\bhandOffs\x12+\n" +
-	"\x06rating\x18\x19 \x01(\v2\x13.turnwire.v1.RatingR\x06rating\x1a;\n" +
+	"\x06rating\x18\x19 \x01(\v2\x13.turnwire.v1.RatingR\x06rating\x125\n" +
+	"\bend_time\x18\x1a \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x12)\n" +
+	"\x11retried_as_run_id\x18\x1b \x01(\tR\x0eretriedAsRunId\x12\x1b\n" +
+	"\tcan_retry\x18\x1c \x01(\bR\bcanRetry\x1a;\n" +
 	"\rMetadataEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"x\n" +
@@ -715,12 +745,13 @@ var file_turnwire_v1_run_proto_depIdxs = []int32{
 	7,  // 6: turnwire.v1.RunInfo.start_time:type_name -> google.protobuf.Timestamp
 	4,  // 7: turnwire.v1.RunInfo.hand_offs:type_name -> turnwire.v1.HandedOff
 	5,  // 8: turnwire.v1.RunInfo.rating:type_name -> turnwire.v1.Rating
-	7,  // 9: turnwire.v1.Rating.create_time:type_name -> google.protobuf.Timestamp
-	10, // [10:10] is the sub-list for method output_type
-	10, // [10:10] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	7,  // 9: turnwire.v1.RunInfo.end_time:type_name -> google.protobuf.Timestamp
+	7,  // 10: turnwire.v1.Rating.create_time:type_name -> google.protobuf.Timestamp
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_run_proto_init() }

@@ -519,7 +519,9 @@ type SearchSessionsRequest struct {
 	// From the previous page.
 	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// In place of `user_key`: search all of the tenant's sessions.
-	AllUsers      bool `protobuf:"varint,5,opt,name=all_users,json=allUsers,proto3" json:"all_users,omitempty"`
+	AllUsers bool `protobuf:"varint,5,opt,name=all_users,json=allUsers,proto3" json:"all_users,omitempty"`
+	// Also search the first 2,000 characters of each call's arguments and result, sub-agents' included.
+	IncludeCalls  bool `protobuf:"varint,6,opt,name=include_calls,json=includeCalls,proto3" json:"include_calls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -589,6 +591,13 @@ func (x *SearchSessionsRequest) GetAllUsers() bool {
 	return false
 }
 
+func (x *SearchSessionsRequest) GetIncludeCalls() bool {
+	if x != nil {
+		return x.IncludeCalls
+	}
+	return false
+}
+
 // A page of matches.
 type SearchSessionsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -644,17 +653,23 @@ func (x *SearchSessionsResponse) GetNextPageToken() string {
 	return ""
 }
 
-// A message that matched.
+// A message or a call that matched.
 type SearchHit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its session.
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// That session's title.
 	Title string `protobuf:"bytes,2,opt,name=title,proto3" json:"title,omitempty"`
-	// The message's sequence.
+	// The sequence of the event that holds the match.
 	Sequence int64 `protobuf:"varint,3,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	// The text around the match.
-	Snippet       string `protobuf:"bytes,4,opt,name=snippet,proto3" json:"snippet,omitempty"`
+	Snippet string `protobuf:"bytes,4,opt,name=snippet,proto3" json:"snippet,omitempty"`
+	// Its session's user key.
+	UserKey string `protobuf:"bytes,5,opt,name=user_key,json=userKey,proto3" json:"user_key,omitempty"`
+	// When that event was logged.
+	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
+	// For a call, its tool. Empty for a message.
+	ToolName      string `protobuf:"bytes,7,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -713,6 +728,27 @@ func (x *SearchHit) GetSequence() int64 {
 func (x *SearchHit) GetSnippet() string {
 	if x != nil {
 		return x.Snippet
+	}
+	return ""
+}
+
+func (x *SearchHit) GetUserKey() string {
+	if x != nil {
+		return x.UserKey
+	}
+	return ""
+}
+
+func (x *SearchHit) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *SearchHit) GetToolName() string {
+	if x != nil {
+		return x.ToolName
 	}
 	return ""
 }
@@ -1198,23 +1234,27 @@ const file_turnwire_v1_session_service_proto_rawDesc = "" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\"p\n" +
 	"\x14ListMessagesResponse\x120\n" +
 	"\bmessages\x18\x01 \x03(\v2\x14.turnwire.v1.MessageR\bmessages\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa1\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc6\x01\n" +
 	"\x15SearchSessionsRequest\x12\x14\n" +
 	"\x05query\x18\x01 \x01(\tR\x05query\x12\x19\n" +
 	"\buser_key\x18\x02 \x01(\tR\auserKey\x12\x1b\n" +
 	"\tpage_size\x18\x03 \x01(\x05R\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\x12\x1b\n" +
-	"\tall_users\x18\x05 \x01(\bR\ballUsers\"l\n" +
+	"\tall_users\x18\x05 \x01(\bR\ballUsers\x12#\n" +
+	"\rinclude_calls\x18\x06 \x01(\bR\fincludeCalls\"l\n" +
 	"\x16SearchSessionsResponse\x12*\n" +
 	"\x04hits\x18\x01 \x03(\v2\x16.turnwire.v1.SearchHitR\x04hits\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"v\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xde\x01\n" +
 	"\tSearchHit\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12\x14\n" +
 	"\x05title\x18\x02 \x01(\tR\x05title\x12\x1a\n" +
 	"\bsequence\x18\x03 \x01(\x03R\bsequence\x12\x18\n" +
-	"\asnippet\x18\x04 \x01(\tR\asnippet\"\xc7\x01\n" +
+	"\asnippet\x18\x04 \x01(\tR\asnippet\x12\x19\n" +
+	"\buser_key\x18\x05 \x01(\tR\auserKey\x12.\n" +
+	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1b\n" +
+	"\ttool_name\x18\a \x01(\tR\btoolName\"\xc7\x01\n" +
 	"\x12ForkSessionRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12)\n" +
@@ -1301,31 +1341,32 @@ var file_turnwire_v1_session_service_proto_depIdxs = []int32{
 	0,  // 3: turnwire.v1.ListSessionsResponse.sessions:type_name -> turnwire.v1.Session
 	20, // 4: turnwire.v1.ListMessagesResponse.messages:type_name -> turnwire.v1.Message
 	9,  // 5: turnwire.v1.SearchSessionsResponse.hits:type_name -> turnwire.v1.SearchHit
-	0,  // 6: turnwire.v1.ForkSessionResponse.session:type_name -> turnwire.v1.Session
-	21, // 7: turnwire.v1.CompactSessionRequest.agent:type_name -> turnwire.v1.Agent
-	22, // 8: turnwire.v1.CompactSessionResponse.compacted:type_name -> turnwire.v1.Compacted
-	23, // 9: turnwire.v1.CompactSessionResponse.receipt:type_name -> turnwire.v1.Receipt
-	1,  // 10: turnwire.v1.SessionService.GetSession:input_type -> turnwire.v1.GetSessionRequest
-	3,  // 11: turnwire.v1.SessionService.ListSessions:input_type -> turnwire.v1.ListSessionsRequest
-	5,  // 12: turnwire.v1.SessionService.ListMessages:input_type -> turnwire.v1.ListMessagesRequest
-	7,  // 13: turnwire.v1.SessionService.SearchSessions:input_type -> turnwire.v1.SearchSessionsRequest
-	10, // 14: turnwire.v1.SessionService.ForkSession:input_type -> turnwire.v1.ForkSessionRequest
-	12, // 15: turnwire.v1.SessionService.CompactSession:input_type -> turnwire.v1.CompactSessionRequest
-	14, // 16: turnwire.v1.SessionService.DeleteSession:input_type -> turnwire.v1.DeleteSessionRequest
-	16, // 17: turnwire.v1.SessionService.GetBlob:input_type -> turnwire.v1.GetBlobRequest
-	2,  // 18: turnwire.v1.SessionService.GetSession:output_type -> turnwire.v1.GetSessionResponse
-	4,  // 19: turnwire.v1.SessionService.ListSessions:output_type -> turnwire.v1.ListSessionsResponse
-	6,  // 20: turnwire.v1.SessionService.ListMessages:output_type -> turnwire.v1.ListMessagesResponse
-	8,  // 21: turnwire.v1.SessionService.SearchSessions:output_type -> turnwire.v1.SearchSessionsResponse
-	11, // 22: turnwire.v1.SessionService.ForkSession:output_type -> turnwire.v1.ForkSessionResponse
-	13, // 23: turnwire.v1.SessionService.CompactSession:output_type -> turnwire.v1.CompactSessionResponse
-	15, // 24: turnwire.v1.SessionService.DeleteSession:output_type -> turnwire.v1.DeleteSessionResponse
-	17, // 25: turnwire.v1.SessionService.GetBlob:output_type -> turnwire.v1.GetBlobResponse
-	18, // [18:26] is the sub-list for method output_type
-	10, // [10:18] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	19, // 6: turnwire.v1.SearchHit.time:type_name -> google.protobuf.Timestamp
+	0,  // 7: turnwire.v1.ForkSessionResponse.session:type_name -> turnwire.v1.Session
+	21, // 8: turnwire.v1.CompactSessionRequest.agent:type_name -> turnwire.v1.Agent
+	22, // 9: turnwire.v1.CompactSessionResponse.compacted:type_name -> turnwire.v1.Compacted
+	23, // 10: turnwire.v1.CompactSessionResponse.receipt:type_name -> turnwire.v1.Receipt
+	1,  // 11: turnwire.v1.SessionService.GetSession:input_type -> turnwire.v1.GetSessionRequest
+	3,  // 12: turnwire.v1.SessionService.ListSessions:input_type -> turnwire.v1.ListSessionsRequest
+	5,  // 13: turnwire.v1.SessionService.ListMessages:input_type -> turnwire.v1.ListMessagesRequest
+	7,  // 14: turnwire.v1.SessionService.SearchSessions:input_type -> turnwire.v1.SearchSessionsRequest
+	10, // 15: turnwire.v1.SessionService.ForkSession:input_type -> turnwire.v1.ForkSessionRequest
+	12, // 16: turnwire.v1.SessionService.CompactSession:input_type -> turnwire.v1.CompactSessionRequest
+	14, // 17: turnwire.v1.SessionService.DeleteSession:input_type -> turnwire.v1.DeleteSessionRequest
+	16, // 18: turnwire.v1.SessionService.GetBlob:input_type -> turnwire.v1.GetBlobRequest
+	2,  // 19: turnwire.v1.SessionService.GetSession:output_type -> turnwire.v1.GetSessionResponse
+	4,  // 20: turnwire.v1.SessionService.ListSessions:output_type -> turnwire.v1.ListSessionsResponse
+	6,  // 21: turnwire.v1.SessionService.ListMessages:output_type -> turnwire.v1.ListMessagesResponse
+	8,  // 22: turnwire.v1.SessionService.SearchSessions:output_type -> turnwire.v1.SearchSessionsResponse
+	11, // 23: turnwire.v1.SessionService.ForkSession:output_type -> turnwire.v1.ForkSessionResponse
+	13, // 24: turnwire.v1.SessionService.CompactSession:output_type -> turnwire.v1.CompactSessionResponse
+	15, // 25: turnwire.v1.SessionService.DeleteSession:output_type -> turnwire.v1.DeleteSessionResponse
+	17, // 26: turnwire.v1.SessionService.GetBlob:output_type -> turnwire.v1.GetBlobResponse
+	19, // [19:27] is the sub-list for method output_type
+	11, // [11:19] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_session_service_proto_init() }

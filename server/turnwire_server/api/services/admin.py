@@ -20,6 +20,7 @@ from turnwire_server.redaction.content import Redaction
 from turnwire_server.rehearsal.running import Rehearsals
 from turnwire_server.store import hold, kill_switches
 from turnwire_server.store.paging import MAX_PAGE_BYTES
+from turnwire_server.store.reports import failing_models
 from turnwire_server.tools.hosts import Hosts
 from turnwire_server.tools.mcp.source import McpSource
 from turnwire_server.util.errors import invalid
@@ -110,6 +111,7 @@ class AdminService:
             for name in each.definition.toolsets
         }
         fitting = sum(size <= MAX_PAGE_BYTES for size in accumulate(host.ByteSize() for host in hosts))
+        failing = await failing_models.of_tenant(self.journals.database, caller.tenant, self.journals.clock.now())
         return pb.GetHealthResponse(
             hosts=hosts[:fitting],
             unserved_toolsets=sorted(wanted - {toolset.name for host in hosts for toolset in host.toolsets}),
@@ -119,6 +121,7 @@ class AdminService:
             hold_reason=await hold.reason(self.journals.database),
             last_reload_failed=self.last_reload_failed(),
             scheduler_unavailable=not self.health.passes(SCHEDULER),
+            failing_models=[each for each in failing if agents.permits(policy.models, each.model)],
         )
 
     @needs("admin")

@@ -157,7 +157,8 @@ class AgentService:
     @needs("read")
     async def GetModelRequest(self, caller: Caller, request: pb.GetModelRequestRequest, stream: Stream) -> None:
         run = await runs.get(self._database, caller.tenant, request.run_id)
-        for frame in await model_requests.frames(self._journals.log, self._models, caller.tenant, run, request.step):
+        key = SessionRef(caller.tenant, run.session_id)
+        for frame in await model_requests.frames(self._journals.log, self._models, key, request):
             await stream.write(pb.GetModelRequestResponse(request=frame))
 
     @needs("read", "admin")

@@ -34,9 +34,14 @@ class _LoggedCall:
     digest: bytes = b""
 
 
-async def frames(log: Log, models: Models, tenant: str, run: pb.RunInfo, step: int) -> Iterator[pb.ModelRequest]:
-    """The step's last request, in pieces that a reader merges."""
-    call = await _last_call_of(log, SessionRef(tenant, run.session_id), run.run_id, step)
+async def frames(
+    log: Log, models: Models, key: SessionRef, asked: pb.GetModelRequestRequest
+) -> Iterator[pb.ModelRequest]:
+    """The request, in pieces that a reader merges."""
+    step = asked.step
+    call = await _last_call_of(log, key, asked.run_id, step, asked.model_call)
+    if call is None and asked.model_call:
+        raise not_found("model request", str(asked.model_call), "model_call", f"step {step} made no such call")
     if call is None:
         raise not_found("model request", str(step), "step", "the run has no such step, or it asked no model")
     request = await _rebuild(call, models)
@@ -56,7 +61,7 @@ async def frames(log: Log, models: Models, tenant: str, run: pb.RunInfo, step: i
     return _merged_into_frames(head, _parts(request))
 
 
-async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int) -> _LoggedCall | None:
+async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int, model_call: int) -> _LoggedCall | None:
     state = SessionState()
     found = None
     async for record in log.records(key, whole=False):
@@ -67,7 +72,7 @@ async def _last_call_of(log: Log, key: SessionRef, run_id: str, step: int) -> _L
         if run.receipt.steps > step or event.HasField("run_ended"):
             break
         if event.HasField("model_call_started") and not event.model_call_started.auxiliary:
-            if run.receipt.steps == step:
+            if run.receipt.steps == step and model_call in (0, event.model_call_started.model_call):
                 found = _LoggedCall(event.model_call_started, state.copy(), run.copy())
         elif found and event.model_call_ended.model_call == found.started.model_call:
             found.digest = record.request_digest

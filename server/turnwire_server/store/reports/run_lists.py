@@ -13,12 +13,18 @@ from turnwire_server.util.errors import invalid
 MAX_INDEXED_PAIRS = 100
 """Of the metadata that a child run inherits, in the order of their keys. One run can have very many children."""
 MAX_FILTER_PAIRS = 8
+DESCRIBING = ("state", "user_key", "end_key", "retried_as", "can_retry")
 _BATCH_ROWS = 500
 
 
 def sort_key(info: pb.RunInfo) -> str:
-    """A run's place in every list: by its time, and then by its id."""
+    """A run's place in a list: by its time, and then by its id."""
     return sort_key_at(info.create_time.ToMicroseconds()) + info.run_id.partition("_")[2]
+
+
+def end_key(run_id: str, microseconds: int) -> str:
+    """Its place in a list that goes by when runs ended."""
+    return sort_key_at(microseconds) + run_id.partition("_")[2]
 
 
 def sort_key_at(microseconds: int) -> str:
@@ -26,11 +32,17 @@ def sort_key_at(microseconds: int) -> str:
     return f"t{min(max(microseconds, 0), 16**14 - 1):014x}_"
 
 
-def described(state: pb.RunState.ValueType, user_key: str, stored: bytes) -> pb.RunInfo:
-    """A run from the columns `state`, `user_key` and `info`."""
+def described(
+    state: pb.RunState.ValueType, user_key: str, ended: str | None, retried_as: str, can_retry: int, stored: bytes
+) -> pb.RunInfo:
+    """A run from the columns `DESCRIBING` and `info`."""
     info = pb.RunInfo.FromString(stored)
     info.state = state
     info.user_key = user_key
+    if ended:
+        info.end_time.FromMicroseconds(int(ended[1:].partition("_")[0], 16))
+    info.retried_as_run_id = retried_as
+    info.can_retry = bool(can_retry) and state == pb.RUN_STATE_DEAD_LETTER
     return info
 
 
@@ -68,24 +80,27 @@ async def list_runs(database: Database, tenant: str, request: pb.ListRunsRequest
         "rated": request.rated or None,
         "sort_key >= ?": _bound(request, "since_time"),
         "sort_key < ?": _bound(request, "before_time"),
+        "end_key >= ?": _bound(request, "ended_since_time"),
+        "end_key < ?": _bound(request, "ended_before_time"),
     }
+    by_end = request.HasField("ended_since_time") or request.HasField("ended_before_time")
     # SQLite keeps no statistics here, and so could not tell which filter leaves the fewest rows.
-    table = f"runs INDEXED BY {_narrowest_index(request)}" if database.dialect == "sqlite" else "runs"
+    table = f"runs INDEXED BY {_narrowest_index(request, by_end)}" if database.dialect == "sqlite" else "runs"
     pairs = [_digest(*pair) for pair in sorted(request.metadata.items())]
-    if pairs and not request.session_id:
+    if pairs and not (request.session_id or by_end):
         table = f"run_metadata JOIN {table} USING (tenant, sort_key, session_id)"
         where["pair_digest"] = pairs.pop()
     for number, digest in enumerate(pairs):
         pair = f"pair_{number}"
         same_run = f"{pair}.tenant = runs.tenant AND {pair}.sort_key = runs.sort_key"
         where[f"EXISTS (SELECT 1 FROM run_metadata AS {pair} WHERE {same_run} AND {pair}.pair_digest = ?)"] = digest
-    columns = ("sort_key", "state", "user_key")
+    columns = ("end_key" if by_end else "sort_key", *DESCRIBING)
     rows, token = await page(database, table, columns, where, request.page_size, request.page_token)
     return pb.ListRunsResponse(runs=[described(*row[1:]) for row in rows], next_page_token=token)
 
 
-def _narrowest_index(request: pb.ListRunsRequest) -> str:
-    if request.session_id or request.metadata:
+def _narrowest_index(request: pb.ListRunsRequest, by_end: bool) -> str:
+    if request.session_id or (request.metadata and not by_end):
         return "runs_by_session"
     if request.state not in (pb.RUN_STATE_UNSPECIFIED, pb.RUN_STATE_ENDED):
         return "runs_by_state"
@@ -93,6 +108,8 @@ def _narrowest_index(request: pb.ListRunsRequest) -> str:
         return "runs_by_user"
     if request.rated:
         return "runs_by_rating"
+    if by_end:
+        return "runs_by_stop_reason_and_end" if request.stop_reasons else "runs_by_end"
     if request.stop_reasons and not (request.HasField("name") and pb.STOP_REASON_COMPLETED in request.stop_reasons):
         return "runs_by_stop_reason"
     if request.HasField("name"):

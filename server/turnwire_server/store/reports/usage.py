@@ -20,6 +20,7 @@ from turnwire_server.session.transaction import Transaction
 from turnwire_server.store.databases.base import Connection, Database, Row, placeholders
 from turnwire_server.store.paging import bad_page_token, number_in, page_size
 from turnwire_server.store.reports import ratings
+from turnwire_server.store.reports.failing_models import KEEP_LATEST, Latest
 from turnwire_server.util.clock import utc_day
 from turnwire_server.util.errors import invalid
 
@@ -45,17 +46,18 @@ _KEY_COLUMNS = {
 }
 
 
-def _upsert(table: str, last_key: str) -> str:
+def _upsert(table: str, last_key: str, others: Sequence[str] = (), updates: Sequence[str] = ()) -> str:
+    """`updates` say what becomes of the `others`, which are columns that are not added up."""
     keys = ("tenant", "day", last_key, "model", "agent", "agent_version")
-    places = placeholders(len(keys + _COUNTS))
-    additions = ", ".join(f"{column} = {table}.{column} + excluded.{column}" for column in _COUNTS)
+    columns = (*keys, *_COUNTS, *others)
+    additions = (f"{column} = {table}.{column} + excluded.{column}" for column in _COUNTS)
     return (
-        f"INSERT INTO {table} ({', '.join(keys + _COUNTS)}) VALUES ({places}) "
-        f"ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {additions}"
+        f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({placeholders(len(columns))}) "
+        f"ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {', '.join((*additions, *updates))}"
     )
 
 
-_ADD_TO_TOTALS = _upsert("usage_totals", "stripe")
+_ADD_TO_TOTALS = _upsert("usage_totals", "stripe", Latest._fields, KEEP_LATEST)
 _ADD_TO_USER = _upsert("usage_by_user", "user_key")
 
 
@@ -78,6 +80,7 @@ class _Tally:
         self._agent = ratings.agents_of(live.info)[-1] if live else ("", 0)
         self._model = live.open_model_call.model if live and live.open_model_call else ""
         self._counts: dict[_Key, list[int]] = defaultdict(lambda: [0] * len(_COUNTS))
+        self._latest: dict[_Key, Latest] = defaultdict(Latest)
 
     def add(self, tenant: str, user_key: str, events: Iterable[tuple[str | None, pb.Event]]) -> None:
         """Each event comes after its kind."""
@@ -88,15 +91,18 @@ class _Tally:
                 case "model_call_started":
                     self._model = event.model_call_started.model
                 case "model_call_ended":
-                    day = utc_day(event.time.seconds)
-                    counts = self._counts[_Key(tenant, day, user_key, self._model, *self._agent)]
+                    key = _Key(tenant, utc_day(event.time.seconds), user_key, self._model, *self._agent)
+                    self._latest[key] = self._latest[key].after(event)
+                    counts = self._counts[key]
                     for at, count in enumerate(_counts_of(event.model_call_ended)):
                         counts[at] += count
 
     async def save(self, connection: Connection, session_id: str = "") -> None:
         stripe = zlib.crc32(session_id.encode()) % STRIPES
         for key, counts in self._counts.items():
-            await connection.execute(_ADD_TO_TOTALS, key.tenant, key.day, stripe, *key[3:], *counts)
+            await connection.execute(
+                _ADD_TO_TOTALS, key.tenant, key.day, stripe, *key[3:], *counts, *self._latest.pop(key)
+            )
             if key.user_key:
                 await connection.execute(_ADD_TO_USER, *key, *counts)
         self._counts.clear()
