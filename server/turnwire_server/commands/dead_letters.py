@@ -8,7 +8,7 @@ from turnwire_server.planning.planner import Planner
 from turnwire_server.policy import agents
 from turnwire_server.policy.caller import Caller
 from turnwire_server.session.changes.runs import NewRun, schedule_retry
-from turnwire_server.session.record_pb2 import Plan
+from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.state import Run
 from turnwire_server.session.transaction import Transaction
 from turnwire_server.store import runs, sessions
@@ -60,7 +60,8 @@ class DeadLetters:
                     ack = self._admission.admit_run(caller.tenant, session, new, tx)
                     # A steer that was acknowledged may be the one that says not to pay.
                     for each in unread:
-                        tx.queue_input(new_id("inp"), each.content, steer=each.steer)
+                        queued = pb.InputQueued(input_id=new_id("inp"), steer=each.steer)
+                        tx.add(pb.Event(input_queued=queued), Record(says_nothing_new=True), content=each.content)
                 tx.audit("retried", caller.principal, reason=dead.run_id)
                 return ack
 

@@ -39,7 +39,8 @@ def queue_input(run_id: str, given: Input, limits: Limits, steer: bool, tx: Tran
         raise conflict("RUN_ENDED", f"run {run.id} is being aborted")
     if run.info.kind != pb.RUN_KIND_AGENT:
         raise conflict("NO_MODEL", f"run {run.id} has no model to give input to")
-    tx.queue_input(input_id := new_id("inp"), given.content, steer=steer)
+    input_id = new_id("inp")
+    tx.add(pb.Event(input_queued=pb.InputQueued(input_id=input_id, steer=steer)), content=given.content)
     if len(tx.state.inputs) > limits.max_queued_inputs or sum(tx.state.input_bytes.values()) > MAX_QUEUED_BYTES:
         raise over_limit(f"a session queues up to {limits.max_queued_inputs} inputs and {MAX_QUEUED_BYTES >> 20} MiB")
     if steer:

@@ -172,9 +172,6 @@ class Transaction:
     ) -> None:
         self.add(pb.Event(message_added=pb.Message(role=role, label=label, message_id=message_id)), content=content)
 
-    def queue_input(self, input_id: str, content: Iterable[pb.Block], *, steer: bool) -> None:
-        self.add(pb.Event(input_queued=pb.InputQueued(input_id=input_id, steer=steer)), content=content)
-
     def add_note(self, label: str, text: str) -> None:
         self.add_message(pb.ROLE_NOTE, [pb.Block(text=text)], label)
 

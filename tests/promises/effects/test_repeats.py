@@ -20,7 +20,7 @@ from tests.support.faults import RawHost
 from tests.support.promises import check_session
 from turnwire import Deferred, Tier, Tool, ToolContext, ToolError, ToolOutput, tool
 from turnwire import v1 as pb
-from turnwire.testing import Call, Reply
+from turnwire.testing import Call, Failure, Reply
 
 AGAIN = refund(_again=True)
 
@@ -296,6 +296,21 @@ async def test_a_follow_up_that_was_typed_before_the_payment_does_not_ask_for_an
     waiting = await client.ask("go", tools=[bank.tool(tier=Tier.CONFIRM_ONCE)])
     await (await client.attach(waiting.run_id)).follow_up("hello?")
     assert await statuses_in(client, await approve_routine(client, waiting)) == ["ok", "skipped"]
+
+
+@pytest.mark.parametrize(("has_read_it", "goes_on_by"), [(False, "retry"), (True, "start")])
+async def test_going_on_after_a_failure_is_no_word_from_the_user(client, model, bank, has_read_it, goes_on_by):
+    await client.host("bank", [bank.tool(tier=Tier.CONFIRM_ONCE)]).start()
+    model.script = [REFUND, *["Done."] * has_read_it, Failure(404)]
+    waiting = await client.ask("go", toolsets=["bank"])
+    await (await client.attach(waiting.run_id)).follow_up("hello?")
+    dead = await approve_routine(client, waiting)
+    model.script = [*["Done."] * (not has_read_it), REFUND, "Done."]
+    if goes_on_by == "retry":
+        await (await client.attach((await client.retry_run(dead.run_id)).run_id)).result()
+    else:
+        await client.ask(None, session_id=dead.session_id, toolsets=["bank"])
+    assert (await statuses_in(client, dead), bank.paid) == (["ok", "skipped"], [7])
 
 
 async def test_a_repeat_is_not_sent_under_the_id_of_a_call_that_ran_with_other_arguments(client, model, bank):

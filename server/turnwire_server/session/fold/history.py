@@ -62,7 +62,8 @@ def input_queued(state: SessionState, record: Record) -> None:
     state.inputs[queued.input_id] = queued
     state.input_bytes[queued.input_id] = queued.ByteSize()
     state.input_sequences[queued.input_id] = state.sequence
-    state.user_spoke_at = seconds_of(record.event)
+    if not record.says_nothing_new:
+        state.user_spoke_at = seconds_of(record.event)
     if queued.steer and state.run is not None:
         wake(state.run, record)
 

@@ -87,7 +87,7 @@ def run_started(state: SessionState, run: Run, record: Record) -> None:
     if run.info.kind == pb.RUN_KIND_AGENT:
         state.last_run = run
         state.has_lost_key = False
-    if run.info.kind == pb.RUN_KIND_AGENT and not run.plan.scheduling_call_id:
+    if run.info.kind == pb.RUN_KIND_AGENT and not (run.plan.scheduling_call_id or record.says_nothing_new):
         # A later start speaks at its own time, so next month's payment is no repeat of this month's.
         spoken = run.info.start_time if run.is_later_start else run.info.create_time
         state.user_spoke_at = max(state.user_spoke_at, spoken.ToMicroseconds() / 1e6)
