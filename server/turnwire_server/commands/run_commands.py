@@ -102,7 +102,7 @@ async def _screened_decision(
         return given
     validation.remark(given.reason, f"{kind}.reason")
     session_id = await waits.session_of_approval(admission.database, caller.tenant, given.approval_id)
-    if run := (await admission.journals.open(SessionRef(caller.tenant, session_id))).state.last_run:
+    if run := (await admission.journals.open(SessionRef(caller.tenant, session_id))).state.run:
         screen.use(admission.redact_of(run.plan))
     decision = copy(given)
     decision.reason = await screen.remark(given.reason)

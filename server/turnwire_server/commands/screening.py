@@ -97,6 +97,8 @@ class Screen:
 
     async def remark(self, text: str) -> str:
         """A reason, which must never keep a run from being stopped."""
+        if not self.redaction:
+            return text
         kept = await self.redaction.remark(text)
         self._was_redacted |= kept != text
         self._kept.update(kept.encode())

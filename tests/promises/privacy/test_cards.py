@@ -226,6 +226,20 @@ async def test_input_for_a_live_run_even_from_a_start_that_names_no_agent(watche
     assert (till.paid, await service.leaks()) == ([], set())
 
 
+@pytest.mark.slow
+async def test_a_decision_in_a_run_with_no_model(watched):
+    service, till = await watched(), Till(tier=Tier.ALWAYS_CONFIRM)
+    waiting = await service.client.invoke("pay", agent="help", tools=[till.tool])
+    [approval] = waiting.pending_approvals
+    with refused("INVALID_ARGUMENT", "give a token", "approve_edited.arguments_json"):
+        await service.client.approve(approval.approval_id, arguments={"cents": int(CARD)})
+    denial = pb.Command(request_id="r", decide=pb.Decide(approval_id=approval.approval_id, reason=SAID))
+    for _ in ("first", "again, once the run has ended"):
+        await service.client.stubs.agent.Send(pb.SendRequest(command=denial))
+        await service.client.wait(waiting)
+    assert not await service.leaks()
+
+
 async def test_the_http_port_and_a_pages_results(watched, model):
     service = await watched()
     model.script = lambda request: Call("form") if request.last_text == "fill" else f"Got {request.last_text}"
