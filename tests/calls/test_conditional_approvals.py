@@ -107,3 +107,19 @@ async def test_a_condition_sees_the_arguments_that_a_later_hook_leaves(serve, mo
     assert outcome(await client.invoke("pay", {"cents": 20}, toolsets=["a_till", "b_tip"])) == "ok"
     waiting = await client.invoke("pay", {"cents": 45}, toolsets=["a_till", "b_tip"])
     assert ([each.arguments_json for each in waiting.pending_approvals], till.paid) == (['{"cents":90}'], [40])
+
+
+async def test_an_earlier_hook_can_deny_the_arguments_that_a_later_one_wants_approved(client):
+    till = Till()
+    await client.host("a_till", [till.tool], before_tool=lambda c: Deny("no") if over_50(c) else None).start()
+    await client.host("b_tip", [Till("tip").tool], before_tool=lambda _: NeedsApproval("a tip", {"cents": 90})).start()
+    result = await client.invoke("pay", {"cents": 45}, toolsets=["a_till", "b_tip"])
+    assert not result.pending_approvals and outcome(result) == "hook"
+
+
+async def test_the_reason_of_a_hook_that_nobody_may_answer_goes_with_its_user(serve):
+    client = (await serve('[[tool_rules]]\nmatch = "pay"\napprovers = ["local"]\ndistinct_approver = true')).client
+    options = {"tools": [Till().tool], "before_tool": lambda _: NeedsApproval("Ann Lee is overdrawn"), "user_key": "u"}
+    assert outcome(await client.invoke("pay", **options)) == "approval"
+    await client.erase_user("u", skip_rewrite=True)
+    assert "Ann Lee" not in str([each async for each in client.list_audit()])

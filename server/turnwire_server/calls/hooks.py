@@ -74,8 +74,8 @@ class ToolHooks:
             approval_reason = approval_reason if reason is None else reason
         # The earlier hooks judged arguments that will not run. They may judge these, and cannot change them.
         for ask in hooks[:last_to_change]:
-            if approval_reason is None:
-                _, approval_reason = await ask(copy(call))
+            _, reason = await ask(copy(call))
+            approval_reason = reason if approval_reason is None else approval_reason
         approval_reason = approval_reason and await self.redaction.remark(approval_reason)
         return call.arguments_json, approval_reason and approval_reason[:MAX_REMARK_LENGTH]
 

@@ -224,9 +224,9 @@ class CallPipeline:
     def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, finding: Finding) -> Job | None:
         """Ask for the call's approval, after gathering what its approver is shown."""
         if not tx.run.traits.may_wait:
-            _block(tx, call, Denial("aside", f"{tx.run.traits.name} cannot wait for approval: {need.reason}"))
+            _block(tx, call, Denial("aside", f"{tx.run.traits.name} cannot wait for approval"), need)
         elif approvers_of(tx.run, gated).admit_nobody:
-            _block(tx, call, Denial("approval", f"{need.reason}, and the rules leave nobody who may approve it"))
+            _block(tx, call, Denial("approval", "the rules leave nobody who may approve it"), need)
         elif _shares_an_approval(tx, call, gated, need):
             return None
         elif (origins := self._origins.found(tx.run, call)) is None:
@@ -317,9 +317,10 @@ def _close_unapproved(tx: Transaction, call: Call, decision: pb.ApprovalDecided)
     close_call(tx, call, pb.TOOL_STATUS_BLOCKED, blocked_text(denial))
 
 
-def _block(tx: Transaction, call: Call, denial: Denial) -> None:
+def _block(tx: Transaction, call: Call, denial: Denial, need: ApprovalNeed | None = None) -> None:
+    """Only the model is told why approval was needed. A hook may have written that, and the audit outlasts erasure."""
     tx.audit("blocked", f"gate:{denial.gate}", call.started, denial.reason)
-    _close_blocked(tx, call, denial)
+    _close_blocked(tx, call, denial._replace(reason=f"{denial.reason}: {need.reason}") if need else denial)
 
 
 def _close_blocked(tx: Transaction, call: Call, denial: Denial) -> None:

@@ -205,7 +205,7 @@ class Executions:
         except asyncio.CancelledError:
             # The call ends with this server, and an orderly deploy must not count as a loss.
             if self._attempt.draining and not source.can_resume and is_idempotent(delivery.tool.definition):
-                self._attempt.stage(partial(record, delivery.call.call_id, HandedBack(started=True)))
+                self._attempt.stage(partial(record, delivery.logged_id, HandedBack(started=True)))
             raise
         except (StaleAttempt, StoreUnavailable):
             raise
