@@ -108,6 +108,16 @@ async def test_ticks_that_are_too_old_become_one_failed_run(serve, write, restar
     assert runs == ["2027-01-07", "2027-01-05", "by hand", "2027-01-04"]
 
 
+@pytest.mark.slow
+async def test_a_later_start_of_an_agent_with_the_workflows_name_is_not_taken_for_a_tick(serve, write):
+    clock = Time(at("2027-01-04T01:00"))
+    service = await serve(f"{write(nightly=NIGHTLY)}\n[agents.nightly]", clock=clock)
+    await service.client.start("Remind me.", agent="nightly", start_after=86400)
+    await service.restart()
+    await clock.go_to("2027-01-04T01:30")
+    assert [run.metadata.get("tick") async for run in service.client.list_runs()] == ["2027-01-04T01:30:00+00:00", None]
+
+
 async def test_a_tick_that_a_later_one_replaces_is_logged(serve, write, caplog):
     clock = Time(at("2027-01-04T06:00"))
     client = (await serve(write(often=f'cron = "0,2,4 7 * * *"\n{SUM}'), clock=clock)).client

@@ -151,7 +151,7 @@ class Triggers:
         while True:
             page = await list_runs(self._database, workflow.tenant, request)
             for run in page.runs:
-                if run.source == pb.RUN_SOURCE_SCHEDULE:
+                if run.kind == pb.RUN_KIND_WORKFLOW and run.source == pb.RUN_SOURCE_SCHEDULE:
                     return datetime.fromisoformat(run.metadata.get("missed_through", run.metadata["tick"])).timestamp()
             if not page.next_page_token:
                 return 0
