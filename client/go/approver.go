@@ -1,8 +1,11 @@
 package turnwire
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -22,8 +25,8 @@ type Approval struct {
 }
 
 // Arguments decodes the call's arguments as [Call.Arguments] does, and rounds no number. A field that
-// is absent or null is left as it was, so use a pointer for an optional one. Keys that differ only in
-// case are an error, since a struct would take the last and the tool might take another.
+// is absent or null is an error, since it would pass for zero: use a pointer for an optional one. So
+// are keys that differ only in case, since a struct would take the last and the tool might take another.
 func (a *Approval) Arguments(args any) error {
 	var plain any
 	if err := decodeArgs(a.ArgumentsJson, &plain); err != nil {
@@ -32,7 +35,58 @@ func (a *Approval) Arguments(args any) error {
 	if err := refuseCaseTwins(plain); err != nil {
 		return err
 	}
-	return decodeArgs(a.ArgumentsJson, args)
+	if err := decodeArgs(a.ArgumentsJson, args); err != nil {
+		return err
+	}
+	return refuseAbsent(reflect.TypeOf(args), plain, "arguments")
+}
+
+// refuseAbsent fails if value lacks a part of t, unless that part can be nil.
+func refuseAbsent(t reflect.Type, value any, path string) (err error) {
+	kind := t.Kind()
+	list, _ := value.([]any)
+	object, isObject := value.(map[string]any)
+	switch {
+	case value == nil:
+		if !slices.Contains([]reflect.Kind{reflect.Pointer, reflect.Interface, reflect.Map, reflect.Slice}, kind) {
+			return fmt.Errorf("invalid arguments: %s is absent or null; make it a pointer if it is optional", path)
+		}
+	case reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()): // It reads itself.
+	case kind == reflect.Pointer:
+		return refuseAbsent(t.Elem(), value, path)
+	case kind == reflect.Slice || kind == reflect.Array:
+		for index, item := range list {
+			err = cmp.Or(err, refuseAbsent(t.Elem(), item, fmt.Sprint(path, ".", index)))
+		}
+	case kind == reflect.Map:
+		for key, member := range object {
+			err = cmp.Or(err, refuseAbsent(t.Elem(), member, path+"."+key))
+		}
+	case kind == reflect.Struct && isObject:
+		for field := range t.Fields() {
+			err = cmp.Or(err, refuseAbsentField(field, object, path))
+		}
+	}
+	return err
+}
+
+func refuseAbsentField(field reflect.StructField, object map[string]any, path string) error {
+	tag := field.Tag.Get("json")
+	name, _, _ := strings.Cut(tag, ",")
+	if kind := field.Type.Kind(); field.Anonymous && name == "" && (kind == reflect.Struct || kind == reflect.Pointer) {
+		return refuseAbsent(field.Type, object, path)
+	}
+	if tag == "-" || !field.IsExported() && !field.Anonymous {
+		return nil
+	}
+	name = cmp.Or(name, field.Name)
+	var value any
+	for key, member := range object {
+		if strings.EqualFold(key, name) {
+			value = member
+		}
+	}
+	return refuseAbsent(field.Type, value, path+"."+name)
 }
 
 func refuseCaseTwins(value any) error {

@@ -26,7 +26,7 @@ func (r *Run) Text(ctx context.Context) iter.Seq2[string, error] {
 					r.reply.written = 0
 				}
 			case *pb.Event_MessageAdded:
-				if message := kind.MessageAdded; message.Role == pb.Role_ROLE_ASSISTANT && message.Label != "aside" {
+				if message := kind.MessageAdded; message.Role == pb.Role_ROLE_ASSISTANT {
 					r.reply.stored = message
 					return give(r.finishReply(ctx))
 				}

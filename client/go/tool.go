@@ -241,6 +241,8 @@ func encodeOutput(value any) (output *pb.ToolOutput, err error) {
 		proto.Merge(output, value)
 	case string:
 		output = &pb.ToolOutput{Content: Text(value)}
+	case error:
+		return nil, errors.New("an error is not a result; for a call that failed, give a *pb.ToolOutput with IsError")
 	case Deferred, *Deferred:
 		return nil, errors.New("only a tool's Run can return Deferred")
 	default:

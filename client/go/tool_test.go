@@ -72,6 +72,7 @@ func TestOnlyAToolsOwnToolErrorIsCertain(t *testing.T) {
 		want string
 	}{
 		"returned":    {func(invoice) (any, error) { return nil, no }, "certain"},
+		"as a result": {func(invoice) (any, error) { return no, nil }, "certain"},
 		"wrapped":     {func(invoice) (any, error) { return nil, fmt.Errorf("mailing: %w", no) }, "in doubt"},
 		"joined":      {func(invoice) (any, error) { return nil, errors.Join(no, ErrOutcomeUnknown) }, "unknown"},
 		"panic":       {func(invoice) (any, error) { panic(no) }, "in doubt"},
@@ -90,6 +91,12 @@ func TestOnlyAToolsOwnToolErrorIsCertain(t *testing.T) {
 		if got != test.want {
 			t.Errorf("%s: the failure is %s, want %s", name, got, test.want)
 		}
+	}
+}
+
+func TestAnErrorDoesNotResolveACallAsASuccess(t *testing.T) {
+	if output, err := encodeOutput(ToolError("declined")); err == nil {
+		t.Errorf("it became %v", output)
 	}
 }
 

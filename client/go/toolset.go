@@ -80,6 +80,9 @@ func (t *tool) answer(ctx context.Context, call *Call, logger *slog.Logger) *pb.
 	ctx, span := startSpan(ctx, call)
 	defer span.End()
 	value, err := recovering(logger, func() (any, error) { return t.run(ctx, call) })
+	if returned, ok := value.(error); ok && err == nil && !isNil(value) { // As a result, it would pass for a success.
+		err = returned
+	}
 	if err != nil {
 		span.SetStatus(codes.Error, "the tool failed")
 		return t.failure(ctx, err, logger)

@@ -64,6 +64,8 @@ def input_blocks(content: Input | None) -> list[pb.Block]:
 def tool_output(value: object) -> pb.ToolOutput:
     if isinstance(value, pb.ToolOutput):
         return value
+    if isinstance(value, BaseException):
+        raise TypeError("an exception is not a result; for a call that failed, give ToolOutput(text, is_error=True)")
     if isinstance(value, ToolOutput):
         details = _result_json(value.details)
         return pb.ToolOutput(content=_output_blocks(value.content), details_json=details, is_error=value.is_error)

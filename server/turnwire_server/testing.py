@@ -1,5 +1,6 @@
 """A server, a client and a scripted model together, for users' tests. The pytest fixtures are made of this."""
 
+import secrets
 import warnings
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -15,13 +16,13 @@ from turnwire_server.app import Server
 from turnwire_server.config import Config
 from turnwire_server.models import presets
 from turnwire_server.policy.caller import DEFAULT_TENANT
+from turnwire_server.policy.settings import Policies
 from turnwire_server.tools.mcp.editor_file import load_mcp_file
 from turnwire_server.util.settings import read_toml, validate
 
 AnyClient = TypeVar("AnyClient", Client, SyncClient)
 
-_BEHAVIOUR = {"agents", "compaction", "default_model", "limits", "mcp_servers", "models", "plugins", "scan_input"}
-_BEHAVIOUR |= {"timeouts", "tool_rules"}
+_BEHAVIOUR = {*Policies.model_fields, "compaction", "mcp_servers", "models", "plugins", "timeouts"} - {"retention"}
 """The keys that a test takes from a config. The others hold credentials, or reach a real deployment."""
 _NO_WAITS = {"capacity_waits": [0], "first_execution_wait": 0, "max_execution_wait": 0}
 _NO_RESTS = {"rate_limit_rest_seconds": 0, "auth_rest_seconds": 0, "quota_rest_seconds": 0}
@@ -69,6 +70,7 @@ def _server(folder: Path, file: Path | None, mcp_file: Path | None, model: Scrip
     # A misspelt key is kept, to be refused as `serve` would refuse it.
     data: dict[str, Any] = {key: written[key] for key in written if key in _BEHAVIOUR or key not in Config.model_fields}
     data.setdefault("default_model", "scripted:any")
+    data["encryption_key"] = secrets.token_hex(32)
     data["providers"] = {name: _scripted_provider(name, section, model) for name, section in sections.items()}
     data["tenants"] = {DEFAULT_TENANT: written.get("tenants", {}).get(DEFAULT_TENANT, {})}
     data["retries"] = written.get("retries", {}) | _NO_WAITS

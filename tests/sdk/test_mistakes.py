@@ -21,6 +21,7 @@ WRONG_TYPES = {
     "approval_id must be a string, not Approval": lambda client: client.approve(pb.Approval()),
     "approval_id must be a string, not Event": lambda client: client.deny(pb.Event()),
     "call_id must be a string, not PendingCall": lambda client: client.resolve_call("s", pb.PendingCall(), "Yes."),
+    "an exception is not a result": lambda client: client.resolve_call("s", "c", ValueError("It was declined.")),
     r"attach\(run_id\)": lambda client: client.wait("run_1"),
 }
 

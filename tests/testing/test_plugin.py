@@ -18,6 +18,12 @@ pytestmark = pytest.mark.slow
 PRODUCTION = """
 db = "env:UNSET_DATABASE_URL"
 default_model = "openai:gpt-5"
+encryption_key = "env:UNSET_ENCRYPTION_KEY"
+redact = ["cards"]
+single_user = true
+[mcp_servers.crm]
+url = "http://127.0.0.1:1/mcp"
+per_user = true
 [providers.house]
 base_url = "http://127.0.0.1:1/v1"
 api_keys = ["env:UNSET_KEY"]
@@ -35,6 +41,8 @@ def test_a_production_config_gives_its_agents_and_needs_none_of_its_secrets(tmp_
         service.model.script = lambda request: request.model
         assert [service.client.ask("Hi", agent=agent).text for agent in (None, "clerk")] == ["gpt-5", "large"]
         assert "Be brief." in service.model.requests[1].system
+        service.client.ask("My card is 4111 1111 1111 1111.")
+        assert "4111 1111" not in service.model.requests[-1].last_text
 
 
 def test_every_providers_name_leads_to_the_scripted_model(turnwire):

@@ -144,6 +144,7 @@ export class Client extends AdminVerbs implements AsyncDisposable {
 
   /** Serves tools under a name that any run can give in `toolsets`. It returns once the server has accepted them. */
   host(name: string, tools: readonly Tool[], hooks: Hooks = {}): Promise<HostedToolset> {
+    checkKeys(hooks, ["beforeTool", "afterTool", "deps"], "host");
     return this.#host.offer(new Toolset(name, tools, hooks, false));
   }
 

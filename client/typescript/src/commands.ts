@@ -2,6 +2,7 @@
 
 import { randomUUID } from "node:crypto";
 import { create, type MessageInitShape } from "@bufbuild/protobuf";
+import { checkKeys } from "./arguments.js";
 import type { Connection } from "./connection.js";
 import { toolOutput } from "./content.js";
 import * as pb from "./gen/index.js";
@@ -28,7 +29,9 @@ export async function send(connection: Connection, given: Command): Promise<pb.A
   return ack ?? create(pb.AckSchema);
 }
 
-export function approve(approvalId: string, { reason, approver, arguments: edited }: ApproveOptions): CommandKind {
+export function approve(approvalId: string, options: ApproveOptions): CommandKind {
+  checkKeys(options, ["reason", "approver", "arguments"], "approve");
+  const { reason, approver, arguments: edited } = options;
   if (!edited) return { case: "decide", value: { approvalId, approve: true, reason, approver } };
   return { case: "approveEdited", value: { approvalId, argumentsJson: jsonText(edited), reason, approver } };
 }

@@ -44,6 +44,9 @@ export function inputBlocks(content: Content): pb.Block[] {
 
 export function toolOutput(value: unknown): pb.ToolOutput {
   if (isMessage(value, pb.ToolOutputSchema)) return value;
+  if (value instanceof Error) {
+    throw new TypeError("an error is not a result; for a failed call, give new ToolOutput(text, { isError: true })");
+  }
   const { content, details, isError } = value instanceof ToolOutput ? value : new ToolOutput(value);
   // An array is data, and goes as JSON, unless it holds something that only a block can carry.
   const parts = Array.isArray(content) && content.some(isBlock) ? content : [content];

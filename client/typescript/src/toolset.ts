@@ -81,6 +81,7 @@ export class Toolset {
     using witness = new Witness();
     try {
       const value = await tool.run(input, context);
+      if (value instanceof Error) throw value; // As a result, it would pass for a success.
       if (!(value instanceof Deferred)) return { output: sendable(value) };
       return { deferred: { timeoutSeconds: value.timeoutMs && value.timeoutMs / 1000 } };
     } catch (error) {

@@ -242,6 +242,9 @@ test("options that would be dropped are refused", async () => {
   await assert.rejects(client.run("Hello", { tools: { pay } as never }), /tools is a list/);
   for (const key of [[], "", {}, [7, null], null])
     assert.throws(() => client.listEffects({ key } as never), /key has a value/);
+  assert.throws(() => client.approve("apr_1", { args: { cents: 1 } } as never), /unknown option "args"/);
+  assert.throws(() => client.host("shop", [pay], { before_tool() {} } as never), /unknown option "before_tool"/);
+  assert.throws(() => client.resolveCall("ses_1", "call_1", new Error("Declined.")), /an error is not a result/);
   assert.throws(() => new Client({ address } as never), /give the address first/);
 });
 

@@ -113,6 +113,8 @@ test("only the tool's own ToolError is certain", async () => {
   const timeout = new DOMException("It timed out.", "TimeoutError");
   assert.equal(await fateOf(() => Promise.reject(new ToolError("No.", { cause: timeout }))), "certain");
   assert.equal(await fateOf(() => Promise.reject(new Error("No mail.", { cause: new ToolError("No.") }))), "in doubt");
+  assert.equal(await fateOf(() => new ToolError("No.")), "certain");
+  assert.equal(await fateOf(() => new Error("No mail.")), "in doubt");
   for (const thrown of ["No.", null, Object.create(null)]) {
     assert.equal(await fateOf(() => Promise.reject(thrown)), "in doubt");
   }

@@ -40,10 +40,11 @@ final class Approver {
       return false;
     }
     try {
-      client.send(
-          approved
-              ? Commands.approve(id, "", null, "").build()
-              : Commands.deny(id, "", "").build());
+      if (approved) {
+        client.approve(id);
+      } else {
+        client.deny(id);
+      }
     } catch (TurnwireException error) {
       if (!LOST_RACES.contains(error.reason())) {
         throw error;

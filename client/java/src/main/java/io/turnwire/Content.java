@@ -62,6 +62,10 @@ final class Content {
     if (value instanceof ToolOutput output) {
       return sendable(output);
     }
+    if (value instanceof Throwable) {
+      throw new IllegalArgumentException(
+          "an exception is not a result; for a call that failed, give a ToolOutput with isError");
+    }
     if (value instanceof Deferred) {
       throw new IllegalArgumentException("only a tool can return Deferred");
     }

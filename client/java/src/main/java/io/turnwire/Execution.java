@@ -40,6 +40,9 @@ final class Execution {
       return runOn(null) ? CANCELLED : failed(tool, context, failure);
     }
     runOn(null);
+    if (value instanceof Throwable failure) { // As a result, it would pass for a success.
+      return failed(tool, context, failure);
+    }
     if (value instanceof Deferred deferred) {
       var wait = io.turnwire.v1.Deferred.newBuilder();
       if (!deferred.timeout().isZero()) {

@@ -24,7 +24,7 @@ import java.util.List;
  * events until it ends, as {@link EventStream} describes. The other methods may be called from any
  * thread.
  */
-public final class Run implements Iterable<Event>, AutoCloseable {
+public final class Run extends ApprovalVerbs implements Iterable<Event>, AutoCloseable {
   private final TurnwireClient client;
   private final Connection connection;
   private final Leases leases;
@@ -228,48 +228,12 @@ public final class Run implements Iterable<Event>, AutoCloseable {
     return send(Command.newBuilder().setPause(Stop.newBuilder().setReason(reason)));
   }
 
-  /** Lets a call run. */
-  public Ack approve(String approvalId) throws InterruptedException {
-    return approve(approvalId, "", null, "");
-  }
-
-  /** Lets a call run, with a reason for the audit log. */
-  public Ack approve(String approvalId, String reason) throws InterruptedException {
-    return approve(approvalId, reason, null, "");
-  }
-
-  /**
-   * Lets a call run.
-   *
-   * @param arguments a record or a map that replaces the model's, or null to keep those
-   * @param approver the person who decided, or ""
-   */
-  public Ack approve(String approvalId, String reason, Object arguments, String approver)
-      throws InterruptedException {
-    return send(Commands.approve(approvalId, reason, arguments, approver));
-  }
-
-  /** Refuses a call. */
-  public Ack deny(String approvalId) throws InterruptedException {
-    return deny(approvalId, "", "");
-  }
-
-  /** Refuses a call. The model sees the reason. */
-  public Ack deny(String approvalId, String reason) throws InterruptedException {
-    return deny(approvalId, reason, "");
-  }
-
-  /** Refuses a call, and names the person who decided. */
-  public Ack deny(String approvalId, String reason, String approver) throws InterruptedException {
-    return send(Commands.deny(approvalId, reason, approver));
-  }
-
   /**
    * Supplies the result of a call that was deferred or has an unknown outcome: anything that a tool
    * may return. It also answers a pending call's question, which an error output declines.
    */
   public Ack resolve(String callId, Object result) throws InterruptedException {
-    return send(Commands.resolve(sessionId(), callId, result));
+    return client.resolve(sessionId(), callId, result);
   }
 
   /** Stores a message in the session that no model sees. */
@@ -289,7 +253,8 @@ public final class Run implements Iterable<Event>, AutoCloseable {
             .setAppendMessage(AppMessage.newBuilder().setLabel(label).addAllContent(content)));
   }
 
-  private Ack send(Command.Builder command) throws InterruptedException {
+  @Override
+  Ack send(Command.Builder command) throws InterruptedException {
     return client.send(command.setRunId(id()).build());
   }
 

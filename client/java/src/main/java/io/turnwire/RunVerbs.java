@@ -15,12 +15,14 @@ import io.turnwire.v1.ListRunsResponse;
 import io.turnwire.v1.ModelRequest;
 import io.turnwire.v1.PendingCall;
 import io.turnwire.v1.RateRunRequest;
+import io.turnwire.v1.ResolveCall;
 import io.turnwire.v1.RunInfo;
 import io.turnwire.v1.SendRequest;
+import io.turnwire.v1.ToolOutput;
 import java.util.List;
 
 /** The client's methods that send commands to runs, and look up what runs do and spend. */
-abstract class RunVerbs {
+abstract class RunVerbs extends ApprovalVerbs {
   final Connection connection;
 
   RunVerbs(Connection connection) {
@@ -38,40 +40,9 @@ abstract class RunVerbs {
     return connection.retry(() -> connection.agents().send(request)).getAck();
   }
 
-  /** Lets a call run. */
-  public Ack approve(String approvalId) throws InterruptedException {
-    return approve(approvalId, "", null, "");
-  }
-
-  /** Lets a call run, with a reason for the audit log. */
-  public Ack approve(String approvalId, String reason) throws InterruptedException {
-    return approve(approvalId, reason, null, "");
-  }
-
-  /**
-   * Lets a call run.
-   *
-   * @param arguments a record or a map that replaces the model's, or null to keep those
-   * @param approver the person who decided, or ""
-   */
-  public Ack approve(String approvalId, String reason, Object arguments, String approver)
-      throws InterruptedException {
-    return send(Commands.approve(approvalId, reason, arguments, approver).build());
-  }
-
-  /** Refuses a call. */
-  public Ack deny(String approvalId) throws InterruptedException {
-    return deny(approvalId, "", "");
-  }
-
-  /** Refuses a call. The model sees the reason. */
-  public Ack deny(String approvalId, String reason) throws InterruptedException {
-    return deny(approvalId, reason, "");
-  }
-
-  /** Refuses a call, and names the person who decided. */
-  public Ack deny(String approvalId, String reason, String approver) throws InterruptedException {
-    return send(Commands.deny(approvalId, reason, approver).build());
+  @Override
+  Ack send(Command.Builder command) throws InterruptedException {
+    return send(command.build());
   }
 
   /**
@@ -79,7 +50,15 @@ abstract class RunVerbs {
    * may return. It also answers a pending call's question, which an error output declines.
    */
   public Ack resolve(String sessionId, String callId, Object result) throws InterruptedException {
-    return send(Commands.resolve(sessionId, callId, result).build());
+    ToolOutput output = Content.output(result);
+    var resolve =
+        ResolveCall.newBuilder()
+            .setSessionId(sessionId)
+            .setCallId(callId)
+            .addAllContent(output.getContentList())
+            .setDetailsJson(output.getDetailsJson())
+            .setIsError(output.getIsError());
+    return send(Command.newBuilder().setResolveCall(resolve));
   }
 
   /** Returns the pending approvals, newest first. */

@@ -101,8 +101,8 @@ abstract class SessionVerbs extends RunVerbs {
   }
 
   /**
-   * Copies a session up to its last finished step. If the connection breaks once it is sent,
-   * it throws and is not repeated.
+   * Copies a session up to its last finished step. If the connection breaks once it is sent, it
+   * throws and is not repeated.
    */
   public Session forkSession(String sessionId) throws InterruptedException {
     return forkSession(ForkSessionRequest.newBuilder().setSessionId(sessionId).build());

@@ -114,6 +114,10 @@ class ToolTest {
     assertEquals(
         ToolOutput.newBuilder().addContent(Content.text("No such room.")).setIsError(true).build(),
         failing(no).getOutput());
+    assertEquals(
+        failing(no),
+        answer(Tool.builder("book", Booking.class).build((booking, context) -> no), "{}"));
+    assertThrows(IllegalArgumentException.class, () -> Content.output(no));
     assertTrue(
         failing(new IllegalStateException(new ToolErrorException("No."))).getOutput().getInDoubt());
     assertTrue(failing(new ConnectException()).getOutput().getInDoubt());
