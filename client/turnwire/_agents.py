@@ -21,14 +21,13 @@ class AgentVerbs(Verbs):
         *,
         extends: str = "",
         expected_version: int | None = None,
-        draft: bool = False,
+        publish: bool = True,
         end_users: bool | None = None,
         request_id: str = "",
         **options: Unpack[AgentOptions],
     ) -> pb.AgentVersion:
         """Stores a new version, which takes nothing from the one before. To edit one, give its `agent` as `agent`.
 
-        It is published unless it is a `draft`.
         It is refused unless `expected_version`, if given, is the newest so far. 0 means that there is none.
         """
         request = pb.PutAgentRequest(
@@ -37,7 +36,7 @@ class AgentVerbs(Verbs):
             agent=agent_message(options, extends=bool(extends)),
             extends=extends,
             expected_version=expected_version,
-            draft=draft,
+            draft=not publish,
             end_users=end_users,
         )
         return (await self._connection.call(request, pb.PutAgentResponse)).version

@@ -26,9 +26,9 @@ async def test_a_version_is_measured_with_the_agents_that_it_reaches(command, se
     client = (await serve(CONFIG + principal("shop", "acme", ["admin", "read"]), token="shop")).client
     await client.put_agent("adder", builtin_tools=["calculator"])
     await client.put_agent("billing", sub_agents=["adder"])
-    await client.put_agent("billing", draft=True)
+    await client.put_agent("billing", publish=False)
     await client.put_agent("support")
-    await client.put_agent("support", handoffs=["billing"], draft=True)
+    await client.put_agent("support", handoffs=["billing"], publish=False)
     for agent, rate in {"support": 0, "support@2": 1}.items():
         done = await command([SUM], "--agent", agent)
         assert (done.code, done.report["success_rate"]) == (0, rate), done.err

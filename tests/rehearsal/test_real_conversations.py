@@ -29,7 +29,7 @@ async def test_the_same_agent_makes_no_difference_and_a_changed_one_changes_its_
     recordings = recordings[::EVERY]
     instructions = (FOLDER / "instructions.txt").read_text()
     await client.put_agent("airline", instructions=instructions, toolsets=["airline"])
-    await client.put_agent("airline", instructions=f"{instructions}\n{CHANGE}", toolsets=["airline"], draft=True)
+    await client.put_agent("airline", instructions=f"{instructions}\n{CHANGE}", toolsets=["airline"], publish=False)
 
     def script(request):
         """Two recordings can begin with the same words, so each start's own instructions name its recording."""

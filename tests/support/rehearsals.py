@@ -69,7 +69,7 @@ async def open_shop(client, model, *, host=None, agent=None, **pay_options):
 
 async def draft(client, instructions="", **options):
     version = await client.put_agent(
-        "support", instructions=instructions, draft=True, **{"toolsets": ["shop"]} | options
+        "support", instructions=instructions, publish=False, **{"toolsets": ["shop"]} | options
     )
     return f"support@{version.version}"
 

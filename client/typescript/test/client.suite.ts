@@ -268,7 +268,7 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
   await client.putAgent("support", { handoffs: ["billing"] }, { expectedVersion: 0 });
   await assert.rejects(client.putAgent("support", {}, { expectedVersion: 0 }), { reason: "STALE_VERSION" });
   await assert.rejects(client.putAgent("support", { allowed_tools: [] } as object), /unknown option "allowed_tools"/);
-  await assert.rejects(client.putAgent("support", {}, { drafts: true } as object), /unknown option "drafts"/);
+  await assert.rejects(client.putAgent("support", {}, { draft: true } as object), /unknown option "draft"/);
 
   const told = tool({ ...payment, run: (_, c) => `${c.tenant} ${c.agent}@${c.agentVersion} ${c.allowedTools}` });
   const input = script(["hand_off", { agent: "billing" }], ["pay", { cents: 1 }]);
@@ -294,7 +294,7 @@ test("an agent is stored, started later, handed off, rated, rehearsed, published
   );
   assert.deepEqual(await all(client.listRuns({ stopReasons: [] })), []);
 
-  await client.putAgent("support", { instructions: "Be quick." }, { draft: true });
+  await client.putAgent("support", { instructions: "Be quick." }, { publish: false });
   let done = 0n;
   const report = await client.rehearse("support@2", {
     rated: "down",

@@ -100,7 +100,7 @@ async def put(
                 extends=given.extends,
                 end_users=given.end_users if given.HasField("end_users") else None,
                 expected_version=expected_version,
-                draft=draft,
+                publish=not draft,
             )
         except TurnwireError as error:
             if error.message.startswith("agent."):

@@ -129,7 +129,7 @@ async def _make_history(client: Client, customers: Customers, clock: _ClockThatC
             clock.seconds_behind = days_ago * 86400 + 1800
             await customers.spend_a_day(content_share)
         await customers.be_refused()
-    await store(instructions=draft, draft=True)
+    await store(instructions=draft, publish=False)
     greeter = "Greets a customer, and hands the conversation to support."
     await client.put_agent("reception", description=greeter, model="scripted:small", handoffs=["support"])
 

@@ -36,7 +36,7 @@ async def test_versions_drafts_rollback_and_archiving_hold_on_every_replica(serv
     assert (await client.put_agent("support", instructions="one", expected_version=0)).version == 1
     assert await ran(other, "support") == ("I am one", "support", 1)
     await client.put_agent("support", instructions="two", description="Helps.")
-    draft = await client.put_agent("support", instructions="three", draft=True, expected_version=2)
+    draft = await client.put_agent("support", instructions="three", publish=False, expected_version=2)
     assert (draft.version, draft.published) == (3, False)
     assert await ran(other, "support") == ("I am two", "support", 2)
     assert await ran(other, "support@3") == ("I am three", "support", 3)
@@ -74,7 +74,7 @@ async def test_a_bad_definition_is_refused_and_changes_nothing(serve):
     policy = '[tenants.default]\nmodels = ["scripted:m"]\nmcp_servers = ["gone"]\nagents = ["base"]\n'
     client = (await serve(f"{BASE}[agents.other]\n{policy}")).client
     await client.put_agent("support", instructions="one")
-    await client.put_agent("draft", draft=True)
+    await client.put_agent("draft", publish=False)
     for code, words, options in [
         ("ABORTED", "the newest version of 'support' is 1", {"expected_version": 0}),
         ("PERMISSION_DENIED", "may not use the model", {"model": "scripted:large"}),
@@ -159,7 +159,7 @@ async def test_a_call_that_waited_runs_only_if_the_published_version_still_has_i
         ({"toolsets": []}, "agent"),
         ({"toolsets": ["shop"], "allowed_tools": ["look*"]}, "agent"),
         ({"toolsets": ["shop"], "risk_ceiling": Tier.READ_ONLY}, "agent"),
-        ({"draft": True}, "ok"),
+        ({"publish": False}, "ok"),
         (None, "agent"),
     ]:
         first = await client.put_agent("support", instructions="support", toolsets=["shop"])
@@ -191,7 +191,7 @@ async def test_an_end_user_gets_only_the_published_version_of_an_agent_that_is_f
     service = await serve(principal("shop") + JWT + "[agents.ops]\nend_users = false\n", token="shop")
     shop = service.client
     await shop.put_agent("support", instructions="one")
-    await shop.put_agent("support", instructions="two", draft=True)
+    await shop.put_agent("support", instructions="two", publish=False)
     await shop.put_agent("office", end_users=False)
     await shop.put_agent("audit", extends="ops")
     with refused("PERMISSION_DENIED", "not for end users"):

@@ -10,8 +10,8 @@ import { UserVerbs } from "./users.js";
 /** How a version of an agent is stored. */
 export interface PutAgentOptions
   extends Partial<Pick<pb.PutAgentRequest, "extends" | "expectedVersion" | "endUsers" | "requestId">> {
-  /** Stores it without publishing it. */
-  draft?: boolean;
+  /** `false` stores a draft. */
+  publish?: boolean;
   /** A version to edit. It gives whatever the definition, `extends` and `endUsers` leave out. */
   from?: pb.AgentVersion;
 }
@@ -79,11 +79,11 @@ export class AgentVerbs extends UserVerbs {
 }
 
 function putMessage(name: string, definition: AgentDefinition, options: PutAgentOptions): pb.PutAgentRequest {
-  checkKeys(options, ["extends", "expectedVersion", "draft", "from", "endUsers", "requestId"], "putAgent");
+  checkKeys(options, ["extends", "expectedVersion", "publish", "from", "endUsers", "requestId"], "putAgent");
   // In `{ ...version.agent, allowedTools: [] }`, the list would pass for one that was left out, and allow every tool.
   if (isMessage(definition))
     throw new TypeError("give a plain object; to edit a version, give it as the option `from`");
-  const { from, draft, requestId, expectedVersion } = options;
+  const { from, publish = true, requestId, expectedVersion } = options;
   const { extends: base = from?.extends, endUsers = from?.endUsers } = options;
   const kept = Object.entries(from?.agent ?? {}).filter(
     ([key, value]) => !key.startsWith("$") && !(Array.isArray(value) && !value.length),
@@ -95,7 +95,7 @@ function putMessage(name: string, definition: AgentDefinition, options: PutAgent
     expectedVersion,
     name,
     agent,
-    draft,
+    draft: !publish,
     requestId: requestId || randomUUID(),
   });
 }
