@@ -9,6 +9,7 @@ from turnwire_server.plugins import Plugins
 from turnwire_server.store import credentials, memories, request_ids, shared_content
 from turnwire_server.store.databases.base import Connection, Row, for_ids
 from turnwire_server.store.ledger import writing
+from turnwire_server.store.locks import lock_user
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.reports import audit, usage
 from turnwire_server.store.runs import IS_LIVE
@@ -62,7 +63,7 @@ class Eraser:
 
         async def erase_the_rest(connection: Connection) -> int | None:
             """None while the user has a session. Any that comes after this holds nothing from before."""
-            await memories.lock(connection, *user)
+            await lock_user(connection, *user)
             if await connection.execute(_SESSIONS_OF_USER, *user, 1):
                 return None
             await credentials.forget_user(connection, *user)

@@ -44,7 +44,7 @@ Fetch = Callable[[], Coroutine[Any, Any, Previewed | Rechecked | None]]
 
 
 class Asking:
-    """Makes the approvals of one attempt. A `finding` is what the call's latest job learnt."""
+    """Makes the approvals of one attempt. `fetched` is what the call's latest job learnt."""
 
     def __init__(self, attempt: Attempt, services: Services, hooks: ToolHooks, executions: Executions) -> None:
         self._attempt = attempt
@@ -52,13 +52,13 @@ class Asking:
         self._hooks = hooks
         self._executions = executions
 
-    def check_preview(self, run: Run, call: Call, gated: GatedCall, finding: object) -> ApprovalNeed | Fetch | None:
+    def check_preview(self, run: Run, call: Call, gated: GatedCall, fetched: object) -> ApprovalNeed | Fetch | None:
         """Whether the preview that was approved still holds, or the job that finds that out."""
         if (approved := _preview_to_recheck(run, call, gated)) is None:
             return None
-        if isinstance(finding, Rechecked) and finding.approval_id == approved.approval_id:
-            return None if finding.preview == approved.preview else _PREVIEW_CHANGED
-        if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id:
+        if isinstance(fetched, Rechecked) and fetched.approval_id == approved.approval_id:
+            return None if fetched.preview == approved.preview else _PREVIEW_CHANGED
+        if isinstance(fetched, Previewed) and fetched.after_wait_id == call.wait_id:
             return _PREVIEW_CHANGED  # That of an approver's edit, which was fetched to ask again.
         return partial(self._recheck, call, gated, approved)
 
@@ -71,14 +71,14 @@ class Asking:
         preview = await self._hooks.preview(gated.tool, call_message(self._attempt.run, shown))
         return Rechecked(approved.approval_id, preview, found.executor)
 
-    def preview(self, run: Run, call: Call, gated: GatedCall, finding: object) -> str | Fetch:
+    def preview(self, run: Run, call: Call, gated: GatedCall, fetched: object) -> str | Fetch:
         """The preview to ask with, or the job that fetches it."""
-        if isinstance(finding, Previewed) and finding.after_wait_id == call.wait_id:
-            return finding.text
-        if isinstance(finding, Rechecked) and (approved := run.decided_approval(call)):
+        if isinstance(fetched, Previewed) and fetched.after_wait_id == call.wait_id:
+            return fetched.text
+        if isinstance(fetched, Rechecked) and (approved := run.decided_approval(call)):
             is_of_this_call = approved.arguments_json == gated.call.arguments_json
-            if is_of_this_call and finding.approval_id == approved.approval_id:
-                return finding.preview
+            if is_of_this_call and fetched.approval_id == approved.approval_id:
+                return fetched.preview
         return partial(self._fetch_preview, call, gated) if gated.tool.definition.has_preview else ""
 
     async def _fetch_preview(self, call: Call, gated: GatedCall) -> Previewed:

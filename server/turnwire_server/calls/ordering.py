@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
 from turnwire import v1 as pb
-from turnwire_server.calls.pipeline import CallPipeline, Finding, Job
+from turnwire_server.calls.pipeline import CallPipeline, Fetched, Job
 from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.policy.rules import ToolRule, takes_turns
@@ -30,8 +30,8 @@ class CallScheduler:
         self._pipeline = CallPipeline(attempt, services, registry)
         self._attempt = attempt
         self._services = services
-        self._tasks: dict[str, asyncio.Task[Finding]] = {}
-        self._findings: dict[str, Finding] = {}
+        self._tasks: dict[str, asyncio.Task[Fetched]] = {}
+        self._fetched: dict[str, Fetched] = {}
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> None:
@@ -67,7 +67,7 @@ class CallScheduler:
             has_turn = not ahead or not (is_exclusive or is_behind_exclusive or self._is_full(source, ahead, jobs))
             if (has_turn or call.phase not in (ASKED, CHECKED)) and self._is_idle(call):
                 checks += call.phase == ASKED
-                if job := self._pipeline.advance(tx, call, self._findings.get(call.id)):
+                if job := self._pipeline.advance(tx, call, self._fetched.get(call.id)):
                     jobs[call.id] = job
                 elif not _is_open(run, call.id):
                     may_have_freed_one |= bool(ahead) and call.is_write  # An earlier call may wait for its effect.
@@ -115,9 +115,9 @@ class CallScheduler:
         await self._services.clock.wait(self._changed, next_expiry)
         self._changed.clear()
         for call_id in [call_id for call_id, task in self._tasks.items() if task.done()]:
-            self._findings.pop(call_id, None)
-            if not (task := self._tasks.pop(call_id)).cancelled() and (finding := task.result()):
-                self._findings[call_id] = finding
+            self._fetched.pop(call_id, None)
+            if not (task := self._tasks.pop(call_id)).cancelled() and (fetched := task.result()):
+                self._fetched[call_id] = fetched
 
 
 def _is_open(run: Run, call_id: str) -> bool:

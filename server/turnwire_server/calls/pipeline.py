@@ -37,9 +37,9 @@ from turnwire_server.tools.registry import InvalidCall, Registry
 from turnwire_server.tools.source import ChildWaits, Stopped, new_token
 from turnwire_server.util.clock import utc_day
 
-Finding = Found | Previewed | Rechecked | ChildWaits | None
+Fetched = Found | Previewed | Rechecked | ChildWaits | None
 """What a call's latest job learnt that is not for the log. A new attempt simply finds it out again."""
-Job = Callable[[], Coroutine[Any, Any, Finding]]
+Job = Callable[[], Coroutine[Any, Any, Fetched]]
 """Work for one call that must wait for something outside, and so cannot be done in a transaction."""
 
 
@@ -65,7 +65,7 @@ class CallPipeline:
         """How long rules have taken since the scheduler last gave way."""
         self.interrupt = self._executions.interrupt
 
-    def advance(self, tx: Transaction, call: Call, finding: Finding) -> Job | None:
+    def advance(self, tx: Transaction, call: Call, fetched: Fetched) -> Job | None:
         """Move a call on until it needs a job, must wait for someone, or is done."""
         self.reading_log.discard(call.id)
         match call.phase:
@@ -76,15 +76,15 @@ class CallPipeline:
             case calls.ASKED:
                 job = self._check(tx, call)
             case calls.CHECKED:
-                job = self._gate(tx, call, finding)
+                job = self._gate(tx, call, fetched)
             case calls.SENT:
-                job = self._resume(tx, call, finding)
+                job = self._resume(tx, call, fetched)
             case calls.DEFERRED:
                 job = self._await_result(tx, call)
             case _:
                 return None  # It is done, or it waits, and then its wait's answer or withdrawal moves it on.
         moved = tx.run.calls.get(call.id, call)
-        return job if job or moved is call else self.advance(tx, moved, finding)
+        return job if job or moved is call else self.advance(tx, moved, fetched)
 
     def stand_in_for(self, run: Run, call: Call) -> BoundTool | None:
         """The stand-in whose hidden tools the run must first be given, if the call needs them."""
@@ -141,7 +141,7 @@ class CallPipeline:
 
         self._attempt.stage(start)
 
-    def _gate(self, tx: Transaction, call: Call, finding: Finding) -> Job | None:
+    def _gate(self, tx: Transaction, call: Call, fetched: Fetched) -> Job | None:
         """Refuse the call, ask for its approval, or dispatch it."""
         tool = tx.run.tools[call.tool_name]
         rules = as_meant_for(tool, self._services.tool_rules(self._attempt.tenant))
@@ -155,25 +155,25 @@ class CallPipeline:
         elif call.approval and call.approval.verdict != pb.VERDICT_APPROVED:
             _close_unapproved(tx, call, call.approval)
         elif call.token:
-            return self._gate_by_rules(tx, call, gated, repeats.Proceed(earlier_call_id=call.sent_as), finding)
+            return self._gate_by_rules(tx, call, gated, repeats.Proceed(earlier_call_id=call.sent_as), fetched)
         else:
-            return self._gate_unsent(tx, call, gated, finding)
+            return self._gate_unsent(tx, call, gated, fetched)
         return None
 
-    def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, finding: Finding) -> Job | None:
+    def _gate_unsent(self, tx: Transaction, call: Call, gated: GatedCall, fetched: Fetched) -> Job | None:
         """Answer a repeat that was not meant. That comes before the rules, which may take it for a second effect."""
         earlier = self._earlier_effects.pop(call.id, None)
         findings = tx.findings.get(call.id, earlier)
         verdict = repeats.judge(tx, call, gated, findings) if gated.writes else repeats.Proceed()
         if isinstance(verdict, repeats.Skip):
             _skip_repeat(tx, call, gated, verdict)
-        job = self._gate_by_rules(tx, call, gated, verdict, finding) if isinstance(verdict, repeats.Proceed) else None
+        job = self._gate_by_rules(tx, call, gated, verdict, fetched) if isinstance(verdict, repeats.Proceed) else None
         if job and findings and tx.run.calls[call.id].phase == calls.CHECKED:
             self._earlier_effects[call.id] = findings
         return job
 
     def _gate_by_rules(
-        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
+        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, fetched: Fetched
     ) -> Job | None:
         """Refuse a call that a rule's `require` blocks. Any other goes on with the rules that it breaks."""
         if gated.rules:
@@ -194,14 +194,14 @@ class CallPipeline:
                 _close_blocked(tx, call, Denial("rule", "; and ".join(each.explanation for each in blocking)))
                 return None
         if call.token:
-            return self._dispatch(tx, call, gated, verdict, finding)
-        return self._ask_or_dispatch(tx, call, gated, verdict, finding)
+            return self._dispatch(tx, call, gated, verdict, fetched)
+        return self._ask_or_dispatch(tx, call, gated, verdict, fetched)
 
     async def _catch_up(self, gated: GatedCall) -> None:
         await self._services.evidence.catch_up(self._attempt.journal, gated.rules)
 
     def _ask_or_dispatch(
-        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
+        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, fetched: Fetched
     ) -> Job | None:
         """Ask about a repeat that was meant. Then come the routine reasons to ask."""
         need = verdict.need or need_of(tx.state, call, gated)
@@ -213,15 +213,15 @@ class CallPipeline:
             restore = Restore(released_at, self._conversation_id)
             need = restore.need(tx, call, gated, need, is_risky=is_risky, debits=debits)
         if not need and call.approval:
-            if callable(checked := self._asking.check_preview(tx.run, call, gated, finding)):
+            if callable(checked := self._asking.check_preview(tx.run, call, gated, fetched)):
                 return checked
             need = checked
-        return self._ask(tx, call, gated, need, finding) if need else self._dispatch(tx, call, gated, verdict, finding)
+        return self._ask(tx, call, gated, need, fetched) if need else self._dispatch(tx, call, gated, verdict, fetched)
 
     async def _find_conversation(self) -> None:
         self._conversation_id = await sessions.conversation_id(self._services.database, self._attempt.journal.key)
 
-    def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, finding: Finding) -> Job | None:
+    def _ask(self, tx: Transaction, call: Call, gated: GatedCall, need: ApprovalNeed, fetched: Fetched) -> Job | None:
         """Ask for the call's approval, after gathering what its approver is shown."""
         if not tx.run.traits.may_wait:
             _block(tx, call, Denial("aside", f"{tx.run.traits.name} cannot wait for approval"), need)
@@ -232,7 +232,7 @@ class CallPipeline:
         elif (origins := self._origins.found(tx.run, call)) is None:
             self.reading_log.add(call.id)
             return partial(self._origins.find, call)
-        elif not isinstance(preview := self._asking.preview(tx.run, call, gated, finding), str):
+        elif not isinstance(preview := self._asking.preview(tx.run, call, gated, fetched), str):
             return preview
         else:
             self._asking.ask(tx, call, gated, need, pb.Approval(preview=preview, origins=origins))
@@ -241,16 +241,16 @@ class CallPipeline:
         return None
 
     def _dispatch(
-        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, finding: Finding
+        self, tx: Transaction, call: Call, gated: GatedCall, verdict: repeats.Proceed, fetched: Fetched
     ) -> Job:
         """Log the dispatch, which claims its effect, and return the job that sends it, or first finds its executor."""
         tool = gated.tool
         pinned = call.approval is not None or bool(tool.owner)
         executor = self._services.sources[tool.source].executor(self._attempt.customer, tool, pinned)
         if executor is None:
-            if not isinstance(finding, Found | Rechecked):
+            if not isinstance(fetched, Found | Rechecked):
                 return partial(self._executions.find_executor, call, tool, pinned)
-            executor = finding.executor
+            executor = fetched.executor
         limit_check = gated.limit_check(spend=True)
         tx.limit_checks.append(limit_check._replace(debits=()) if _was_debited(call, verdict, tx.now) else limit_check)
         for each in gated.breaking("log") if not call.token else ():
@@ -266,10 +266,10 @@ class CallPipeline:
         tx.add(event, envelope)
         return partial(self._executions.send, tx.run.calls[call.id], tool, resumed=False)
 
-    def _resume(self, tx: Transaction, call: Call, finding: Finding) -> Job | None:
+    def _resume(self, tx: Transaction, call: Call, fetched: Fetched) -> Job | None:
         """Carry on with a call that an earlier job sent, unless its sub-agent waits and has nothing to hear of."""
-        if isinstance(finding, ChildWaits) and finding.wait_ids and not tx.state.stopping():
-            waits = [tx.run.waits.get(wait_id) for wait_id in finding.wait_ids]
+        if isinstance(fetched, ChildWaits) and fetched.wait_ids and not tx.state.stopping():
+            waits = [tx.run.waits.get(wait_id) for wait_id in fetched.wait_ids]
             if all(wait and wait.answer is None and wait.expires_at > tx.now for wait in waits):
                 return None
         return partial(self._executions.send, call, tx.run.tools[call.tool_name], resumed=True)

@@ -23,7 +23,7 @@ from turnwire_server.redaction.settings import joined
 from turnwire_server.session.changes.runs import NewRun, open_run
 from turnwire_server.session.record_pb2 import Plan, Record
 from turnwire_server.session.state import SessionState, settings_name
-from turnwire_server.session.transaction import Change, Request, Transaction
+from turnwire_server.session.transaction import AnsweredRequest, Change, Transaction
 from turnwire_server.store import request_ids, session_keys, sessions
 from turnwire_server.store.log import SessionRef
 from turnwire_server.store.runs import RunKey
@@ -86,7 +86,8 @@ class Admission:
                 tx.end_user = None if caller.user_key is None else caller.principal
                 if is_start and not ack.input_id and not _replaces_live_run(tx):
                     tx.users_run_limit = (caller.principal, self.allowances.max_live_runs(caller))
-            tx.request = Request(identity.stored_id(caller, namespace), identity.digest(), ack) if request_id else None
+            if request_id:
+                tx.request = AnsweredRequest(identity.stored_id(caller, namespace), identity.digest(), ack)
             return ack
 
         try:
@@ -118,15 +119,15 @@ class Admission:
         return await request_ids.first_answer(self.database, caller.tenant, stored_id, identity.matches)
 
     def screen(self, *, names_input: bool = False) -> Screen:
-        """For one request."""
+        """A new screen, for one request."""
         return Screen(self.services.plugins, names_input=names_input)
 
     def redact_of(self, plan: Plan) -> list[str]:
-        """A run's own, and what a reload has added since."""
+        """A run's `redact`: its own, and what a reload has added since."""
         return joined(plan.redact, self.policies.redact_for(settings_name(plan)))
 
     async def redact_in(self, tenant: str, state: SessionState, agent_name: str) -> list[str]:
-        """A new run's. With no agent named it keeps the last run's, since it may be a steer that came too late."""
+        """A new run's `redact`. With no agent named it keeps the last run's, since it may be a late steer."""
         tenant_agents = self.planner.agents_of(tenant)
         named = await tenant_agents.if_usable(agent_name) if agent_name else None
         own = await tenant_agents.redact_of(named or INLINE)
@@ -143,8 +144,7 @@ class Admission:
     async def open_session(self, caller: Caller, session_id: str, fresh: pb.Session) -> tuple[Journal, pb.Session]:
         """Opens the session named, or else a new one described by `fresh`, which `validation.new_session` makes."""
         if fresh.session_key:
-            database = self.database
-            session_id = await session_keys.find(database, caller.tenant, fresh.user_key, fresh.session_key)
+            session_id = await session_keys.find(self.database, caller.tenant, fresh.user_key, fresh.session_key)
         if not session_id:
             fresh.session_id = fresh.session_id or new_id("ses")
             return self.journals.create(SessionRef(caller.tenant, fresh.session_id)), fresh

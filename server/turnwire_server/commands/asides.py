@@ -35,7 +35,7 @@ def open_aside(new: NewRun, limits: Limits, tx: Transaction) -> pb.Ack:
     """The change that logs the question here, and opens the run that answers it in a child session."""
     if new.plan.blocked:
         raise invalid("input", new.plan.blocked)
-    if sum(map(asides.is_question, tx.state.held_back)) >= limits.max_queued_inputs:
+    if sum(map(asides.is_from_user, tx.state.held_back)) >= limits.max_queued_inputs:
         raise over_limit(f"one wait takes up to {limits.max_queued_inputs} asides")
     live_runs.pause_queued_messages(tx, new)
     session = child_session(tx.run, "Aside to")
@@ -80,12 +80,12 @@ def log_message(tx: Transaction, role: pb.Role.ValueType, content: list[pb.Block
 
 
 def _only_reads(tool: BoundTool) -> bool:
-    """A stand-in would bring tools of any kind."""
+    """A sign-in would bring tools of any kind."""
     return tool.definition.tier == pb.TIER_READ_ONLY and tool.source in (HOST, MCP, BUILTIN) and not tool.is_sign_in
 
 
 def _result_so_far(call: Call) -> pb.ToolResult:
-    """Providers want a result for every call, so one that waits gets a stand-in."""
+    """Providers want a result for every call, so one that waits gets a placeholder."""
     if call.result is not None:
         return call.result
     text = "No result yet: this call is still waiting."

@@ -65,7 +65,7 @@ def binds(journals: Journals, plan: Plan) -> bool:
 
 
 def marked(journals: Journals, new: NewRun) -> NewRun:
-    """Only the server sets the mark. A dead letter's retry keeps it, as a run's children do."""
+    """The run, with `BOUND_KEY` only if it is bound. A dead letter's retry keeps that, as a run's children do."""
     if new.retry_of is not None:
         return new
     metadata = {key: value for key, value in new.metadata.items() if key != BOUND_KEY}

@@ -49,7 +49,7 @@ def time_of(request: pb.Start, now: float) -> float | None:
 def store(
     caller: Caller, start: ValidStart, session: pb.Session, as_of_now: Plan, at: float, tx: Transaction
 ) -> pb.Ack:
-    """`as_of_now` shows that the start could be planned today."""
+    """The change that stores a later start. `as_of_now` shows that the start could be planned today."""
     if as_of_now.blocked:
         raise invalid("input", as_of_now.blocked)
     # Or else a delay of a second would get round every approval that unattended runs are spared.

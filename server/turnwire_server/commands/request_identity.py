@@ -17,9 +17,10 @@ _ADDRESS_FIELDS = ("session_id", "session_key", "user_key", "run_id")
 
 @dataclass(frozen=True, slots=True)
 class RequestIdentity:
-    """A card number is soon guessed from a digest of a request that held it.
+    """What one request is known by.
 
-    So if anything was taken out, the digest covers only an outline (kind, size and address) and what was kept.
+    A card number is soon guessed from a digest of a request that held it. So if anything was taken out, the digest
+    covers only an outline (kind, size and address) and what was kept.
     A chat's id ends with a name for its input, and needs no digest.
     """
 

@@ -151,7 +151,7 @@ def _find(state: SessionState, call_id: str, now: float) -> ResolvableCall:
         raise _not_pending(state, call_id)
     if not call.token:
         raise conflict("CALL_NOT_DISPATCHED", f"call {call_id} has not been sent to its tool, so it has no result")
-    running = call_messages.as_of(run, call, pb.CALL_STATE_WAITING, now)
+    running = call_messages.describe_now(run, call, pb.CALL_STATE_WAITING, now)
     if running.tool.source == DELEGATE:
         raise conflict(
             "SUB_AGENT", f"call {call_id} is a sub-agent that is at work; resolve the calls that it waits for"

@@ -31,9 +31,7 @@ class _Supplied(NamedTuple):
 
 
 def add_supplied_history(tx: Transaction, history: Sequence[pb.Message], plan: Plan, rules: Sequence[ToolRule]) -> None:
-    """After a later success of its tool, an unknown call holds only its own arguments and keys."""
-    if not history:
-        return
+    """Logs it. After a later success of its tool, an unknown call holds only its own arguments and keys."""
     asked: dict[str, tuple[pb.ToolCall, int]] = {}
     calls: list[_Supplied] = []
     wrapper = wrapper_name(plan, {tool.definition.name for tool in plan.tools})

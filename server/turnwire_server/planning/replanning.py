@@ -34,7 +34,7 @@ async def agent_for(
 
 
 async def for_hand_off(planner: Planner, tenant: str, run: Run, state: SessionState, name: str) -> Plan:
-    """It has the other agent's instructions, model and tools, within the caller's limits and the run's budget."""
+    """A plan with the other agent's instructions, model and tools, within the caller's limits and the run's budget."""
     earlier = run.plan
     named = (await planner.agents_of(tenant).find(name)).after(earlier.scan_input, planner.policies)
     asked, named = as_successor(earlier.asked, named)

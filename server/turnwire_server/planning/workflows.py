@@ -69,7 +69,7 @@ async def for_run(planner: Planner, caller: Caller, workflow: Workflow, given: d
             raise not_found("tool", step.tool, "name", hint)
         if problem := unusable(step, tools[step.tool]):
             raise invalid("name", f"step {step.id!r} of {workflow.name!r}: {problem}")
-    plan.tools.extend(_stand_in(step) for step in workflow.steps if step.agent is not None)
+    plan.tools.extend(_tool_for(step) for step in workflow.steps if step.agent is not None)
     plan.tools.sort(key=lambda tool: tool.definition.name)
     plan.redact[:] = await redact_of(planner, workflow)
     plan.workflow_json = workflow.for_plan()
@@ -106,7 +106,7 @@ async def for_child(planner: Planner, delivery: Delivery) -> Plan:
     return plan
 
 
-def _stand_in(step: Step) -> BoundTool:
+def _tool_for(step: Step) -> BoundTool:
     """The tool that an agent step is logged as a call of.
 
     It is read-only, since each call that its agent makes passes the gates itself, under the workflow's ceiling.

@@ -34,7 +34,7 @@ class _Rate:
 
 
 class Allowances:
-    """Each method does nothing for a caller that is no named end user, and refuses one who is past a limit."""
+    """Counts what end users use, and refuses one who is past a limit. Other callers are not counted."""
 
     def __init__(self, clock: Clock, policies: Callable[[], Policies]) -> None:
         self._clock = clock

@@ -175,7 +175,7 @@ def _follows_news(state: SessionState, latest: Match, findings: Findings) -> boo
         return False
     has_spoken = False
     for message in reversed(state.history):
-        if message.role == pb.ROLE_USER or asides.is_question(message):
+        if message.role == pb.ROLE_USER or asides.is_from_user(message):
             has_spoken |= any(block.text for block in message.content)
         elif any(block.tool_result.call_id == latest.call_id for block in message.content):
             # What was typed while the call waited comes after it in the history, and is no answer to it.

@@ -23,7 +23,7 @@ _SIGNATURES = {
     "user_said": ("user_said(VALUE)", (1,)),
 }
 _FUNCTIONS = {**exact.FUNCTIONS, **guarded.FUNCTIONS}
-_TRIALS = {"matches": "''.matches({})", "timestamp": "timestamp({})", "duration": "duration({})"}
+_TEXT_CHECKS = {"matches": "''.matches({})", "timestamp": "timestamp({})", "duration": "duration({})"}
 """The functions that can refuse a text, each with an expression that tries one."""
 _LOOP_OVER_RESULTS = re.compile(r"\bresults\s*\([^()]*\)\s*" + syntax.LOOP.pattern)
 _ARGUMENT = re.compile(r"(?<![\w.])args\.(\w+)\b(?!\s*\()")
@@ -110,9 +110,9 @@ def _check_call(source: str, call: syntax.FunctionCall) -> None:
         usage, counts = _SIGNATURES[call.name]
         if call.is_method or len(call.arguments) not in counts:
             raise ExpressionError(source, f"write {usage}")
-    elif call.name in _TRIALS and call.arguments and syntax.STRING.fullmatch(text := call.arguments[-1]):
+    elif call.name in _TEXT_CHECKS and call.arguments and syntax.STRING.fullmatch(text := call.arguments[-1]):
         try:
-            _constant(_TRIALS[call.name].format(text))
+            _constant(_TEXT_CHECKS[call.name].format(text))
         except ExpressionError:
             raise ExpressionError(source, f"{call.name} cannot take {text}") from None
 

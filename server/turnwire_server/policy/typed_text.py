@@ -9,12 +9,12 @@ from turnwire_server.policy import whole_words
 PART_LENGTH = 1 << 15
 MAX_INDEXED_LENGTH = 1 << 17
 """Indexing a longer part would hold up other runs, so it is always read."""
-_RUN = re.compile(r"[a-z0-9]+")
-"""Where a text has a value whole, each such run of the value is a whole run of the text too."""
+_WORD = re.compile(r"[a-z0-9]+")
+"""Where a text has a value whole, each such word of the value is a whole word of the text too."""
 
 
-class _Chunk(NamedTuple):
-    """Whole texts, and a mark in the slot of each run in them."""
+class _Part(NamedTuple):
+    """Whole texts, and a mark at the hash of each word in them."""
 
     text: str
     marks: bytes
@@ -26,14 +26,14 @@ class TypedText:
     def __init__(self, max_length: int) -> None:
         self.is_whole = True
         self._max_length = max_length
-        self._parts: list[_Chunk] = []
+        self._parts: list[_Part] = []
         self.length = 0
         self._newest = ""
 
     def add(self, text: str) -> None:
         self._newest += "\0" + whole_words.folded(text)
         if len(self._newest) >= PART_LENGTH:
-            self._parts.append(_Chunk(self._newest, _marks_of(self._newest)))
+            self._parts.append(_Part(self._newest, _marks_of(self._newest)))
             self.length += len(self._newest)
             self._newest = ""
         while self._parts and self.length + len(self._newest) > self._max_length:
@@ -53,11 +53,11 @@ class TypedText:
 
 
 def _hashes_of(text: str) -> set[int]:
-    return set(map(hash, _RUN.findall(text)))
+    return set(map(hash, _WORD.findall(text)))
 
 
 def _marks_of(text: str) -> bytes:
-    """Their number differs between parts, so that no value shares its slot with a common word in all of them."""
+    """Their number differs between parts, so that no value shares its mark with a common word in all of them."""
     if len(text) > MAX_INDEXED_LENGTH:
         return b"\1"
     marks = bytearray(PART_LENGTH + hash(text) % 1024)

@@ -9,7 +9,7 @@ from turnwire_server.calls.services import Services
 from turnwire_server.live.attempt import Attempt
 from turnwire_server.models.routing.fallback import Choice
 from turnwire_server.runs import replies, stop_rules
-from turnwire_server.runs.hand_offs import HandOffs, rightful_agent
+from turnwire_server.runs.hand_offs import HandOffs, agent_to_follow
 from turnwire_server.runs.healing import Healer
 from turnwire_server.runs.memory_review import start_review
 from turnwire_server.runs.model_calls import Answered
@@ -43,7 +43,7 @@ class AgentWorker(Worker):
             return ending
         if self.attempt.draining:
             return None
-        if not self._has_followed and (name := rightful_agent(tx.state, tx.run)):
+        if not self._has_followed and (name := agent_to_follow(tx.state, tx.run)):
             return partial(self._follow_hand_off, name)
         if tx.state.inputs:
             _apply_queued_input(tx)

@@ -11,7 +11,7 @@ from turnwire_server.live.attempt import Attempt
 from turnwire_server.live.journal import Journals
 from turnwire_server.runs.agent import AgentWorker
 from turnwire_server.session.changes.runs import Ending
-from turnwire_server.session.transaction import Request, Transaction
+from turnwire_server.session.transaction import AnsweredRequest, Transaction
 from turnwire_server.store.log import SessionRef
 from turnwire_server.util.errors import Refused, StoreUnavailable
 
@@ -46,7 +46,7 @@ class AsideWorker(AgentWorker):
 
         def log_once(tx: Transaction) -> None:
             log_message(tx, pb.ROLE_ASSISTANT, answer, run_id)
-            tx.request = Request(f"aside:{run_id}", b"", pb.Ack())
+            tx.request = AnsweredRequest(f"aside:{run_id}", b"", pb.Ack())
 
         try:
             journal = await self._journals.open(SessionRef(self.attempt.tenant, self.attempt.root_session_id))

@@ -60,13 +60,13 @@ class HandOffs(Source):
             return str(refusal)
 
 
-def rightful_agent(state: SessionState, run: Run) -> str:
+def agent_to_follow(state: SessionState, run: Run) -> str:
     """The agent that has the conversation, if a run that has yet to take a step was planned for another."""
     asked = run.plan.asked.name or (run.plan.agent.name if run.plan.scheduling_call_id else "")
     if run.receipt.steps or run.info.hand_offs or run.traits.is_child or not asked:
         return ""
-    rightful = state.handed_to.get(agent_name(asked), asked)
-    return rightful if run.plan.agent.name not in (rightful, agent_name(rightful)) else ""
+    holder = state.handed_to.get(agent_name(asked), asked)
+    return holder if run.plan.agent.name not in (holder, agent_name(holder)) else ""
 
 
 def _hand_off(plan: Plan, note: str, tx: Transaction) -> None:

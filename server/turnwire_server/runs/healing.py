@@ -117,17 +117,17 @@ class Healer:
         # With every reduction, so that no message is blamed for a file or a schema.
         probe = Workaround(position=self._latest.position, reduction=self._kept, is_probe=True)
         probe = reductions.combined([probe, *self._reductions])
-        suspects = _halves(range(len(earlier)))
+        untested = _halves(range(len(earlier)))
         refused = []
         for _ in range(MAX_SEARCH_PROBES):
-            if not suspects:
+            if not untested:
                 break
             if await self._must_stop():
                 return Workaround()  # It is never sent, and keeps a summary from being paid for.
-            part = suspects.pop()
+            part = untested.pop()
             if await self._refuses_probe(excerpt(earlier, part), probe):
                 if len(part) > 1:
-                    suspects += _halves(part)
+                    untested += _halves(part)
                 else:
                     refused.append(earlier[part.start])
         if not refused:

@@ -4,7 +4,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from turnwire import v1 as pb
-from turnwire_server.runs.answers import read_answer
+from turnwire_server.runs.output_schema import read_answer
 from turnwire_server.session.calls import Call
 from turnwire_server.session.changes.runs import ABORTED, Ending, failed
 from turnwire_server.session.content import calls_of

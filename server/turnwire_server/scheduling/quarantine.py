@@ -29,7 +29,7 @@ class Quarantine:
     def __init__(self, journals: Journals) -> None:
         self._database = journals.database
         self._one_at_a_time = FairSemaphore(1)
-        self._holding: set[asyncio.Task[None]] = set()
+        self._isolations: set[asyncio.Task[None]] = set()
         self._stopping = False
 
     def must_isolate(self, run: Run) -> bool:
@@ -45,35 +45,35 @@ class Quarantine:
 
     async def isolations_ended(self) -> None:
         """A server that stopped before this would leave an isolation recorded, as a crash does."""
-        if self._holding:
-            await asyncio.wait(self._holding)
+        if self._isolations:
+            await asyncio.wait(self._isolations)
 
     @asynccontextmanager
     async def isolate(self, journal: Journal, run: Run, waiter: Waiter) -> AsyncIterator[None]:
         """Waits until no other run is isolated. Make the run's attempt inside it."""
         began = asyncio.Event()
         attempt_ended = asyncio.Event()
-        holding = asyncio.create_task(self._hold_isolation(journal, run, waiter, began, attempt_ended))
-        self._holding.add(holding)
-        holding.add_done_callback(self._holding.discard)
-        holding.add_done_callback(lambda _: began.set())
+        isolation = asyncio.create_task(self._keep_isolated(journal, run, waiter, began, attempt_ended))
+        self._isolations.add(isolation)
+        isolation.add_done_callback(self._isolations.discard)
+        isolation.add_done_callback(lambda _: began.set())
         try:
             await began.wait()
-            if holding.done():
-                holding.result()
+            if isolation.done():
+                isolation.result()
             yield
             attempt_ended.set()
-            await holding
+            await isolation
         finally:
-            holding.cancel()
+            isolation.cancel()
 
-    async def _hold_isolation(
+    async def _keep_isolated(
         self, journal: Journal, run: Run, waiter: Waiter, began: asyncio.Event, attempt_ended: asyncio.Event
     ) -> None:
         crashes = count(run.failed_attempts, "crash")
         seconds = min(FIRST_ISOLATION_SECONDS * 2 ** (crashes - CRASHES_BEFORE_ISOLATION), MAX_ISOLATION_SECONDS)
 
-        def still_in_doubt() -> bool:
+        def may_yet_crash() -> bool:
             live = journal.state.find_run(run.id)
             return live is not None and self.must_isolate(live) and not attempt_ended.is_set()
 
@@ -84,6 +84,6 @@ class Quarantine:
             began.set()
             for _ in range(round(seconds / POLL_SECONDS)):
                 await asyncio.sleep(POLL_SECONDS)
-                if not still_in_doubt():
+                if not may_yet_crash():
                     break
             await runs.clear_isolations(self._database, run.id)

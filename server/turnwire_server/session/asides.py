@@ -13,7 +13,7 @@ def is_aside(message: pb.Message) -> bool:
     return message.label == LABEL and message.role != pb.ROLE_APP
 
 
-def is_question(note: pb.Message) -> bool:
+def is_from_user(note: pb.Message) -> bool:
     """Whether a note of the history stands for the user's half of an aside."""
     return is_aside(note) and note.content[0].text == _HEADINGS[pb.ROLE_USER]
 

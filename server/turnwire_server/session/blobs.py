@@ -22,7 +22,7 @@ class _MovableBlock(NamedTuple):
 
 
 def for_readers(event: pb.Event) -> pb.Event:
-    """May change `event`, since a copy of a large one would hold up other runs."""
+    """The event with blobs in place of what is too large. It may change `event`, since a copy would be slow."""
     movable = [_measured(*each) for each in enumerate(_movable(event))]
     largest_first = sorted(movable, key=lambda each: -each.total_bytes)
     # Measuring an event copies it twice, so first what must go in any case goes.

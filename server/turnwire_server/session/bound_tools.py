@@ -21,7 +21,7 @@ _READERS = {name: BoundTool(definition=result_reader.definition(name), source=BU
 
 
 def callable_tools(plan: Plan) -> dict[str, BoundTool]:
-    """By name. The reader of results is in no allowed set, since it shows only what the model was given."""
+    """A plan's tools by name. The reader of results is in no allowed set: it shows only what the model was given."""
     tools = {tool.definition.name: tool for tool in plan.tools}
     if name := plan.result_reader:
         tools[name] = _READERS[name]
@@ -29,7 +29,7 @@ def callable_tools(plan: Plan) -> dict[str, BoundTool]:
 
 
 def tool_id(tool: BoundTool) -> str:
-    """The same for a tool in every run of a tenant, whatever it is called there.
+    """A tool's identity, which is the same in every run of a tenant, whatever it is called there.
 
     An MCP tool is renamed when its name is shared. A toolset does not count, since a private one's name is random.
     """
@@ -86,7 +86,7 @@ def is_built_in(tool: BoundTool) -> bool:
 
 
 def wrapper_name(plan: Plan, tools: Container[str]) -> str:
-    """A model that is shown no wrapper may still have one in its history, from before a hand-off or from its caller."""
+    """What `call_tool` is called in this run. Even with no search, it may be in history that came from elsewhere."""
     return plan.tool_search.wrapper.name or ("" if CALL_TOOL in tools else CALL_TOOL)
 
 

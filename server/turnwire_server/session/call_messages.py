@@ -74,8 +74,8 @@ def describe(run: Run, call: Call, info: pb.PendingCall) -> ResolvableCall:
     )
 
 
-def as_of(run: Run, call: Call, state: pb.CallState.ValueType, now: float) -> ResolvableCall:
-    """The same, for a call that begins to wait or becomes unknown now."""
+def describe_now(run: Run, call: Call, state: pb.CallState.ValueType, now: float) -> ResolvableCall:
+    """As `describe`, for a call that begins to wait or becomes unknown now."""
     return describe(run, call, pending_call(run, call, state, now))
 
 

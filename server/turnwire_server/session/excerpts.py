@@ -31,7 +31,7 @@ def whole_text(content: Iterable[pb.Block]) -> str:
 
 
 def excerpt_of(content: Iterable[pb.Block], number: int, run: Run) -> Excerpt | None:
-    """None if the text is short enough to be shown whole."""
+    """What a model gets in place of this result. None if it is short enough to be shown whole."""
     text = whole_text(filter(is_text, content))
     if len(text) <= (MAX_STEP_LENGTH if run.info.kind == pb.RUN_KIND_WORKFLOW else MAX_SHOWN_LENGTH):
         return None
@@ -50,13 +50,13 @@ def excerpt_of(content: Iterable[pb.Block], number: int, run: Run) -> Excerpt | 
 
 
 def shown_result(record: Record) -> pb.ToolResult:
-    """Of a `tool_ended`."""
+    """The result of a `tool_ended`, as a model gets it."""
     result = record.event.tool_ended.result
     return _with_excerpt(result, [], result.content, record.excerpt) if record.HasField("excerpt") else result
 
 
 def shown_message(record: Record) -> pb.Message:
-    """Of a `message_added`. A late result's first block is its heading, and a fork has a message for each result."""
+    """A `message_added` as a model gets it. A late result has a heading, and a fork a message for each result."""
     message = record.event.message_added
     if not record.HasField("excerpt"):
         return message

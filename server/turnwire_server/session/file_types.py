@@ -118,9 +118,8 @@ def _encoding(charset: str, data: bytes) -> "Encoding":
         if not re.fullmatch(r"cp[0-9]{3,4}", bare):
             raise LookupError(charset)
         return webencodings.Encoding(bare, codecs.lookup(bare))
-    if (
-        encoding.name == "windows-1252"
-    ):  # What HTTP's libraries call any text. Real text in it is hardly ever valid UTF-8.
+    # What HTTP's libraries call any text. Real text in it is hardly ever valid UTF-8.
+    if encoding.name == "windows-1252":
         with suppress(UnicodeDecodeError):
             data.decode()
             return webencodings.UTF8

@@ -59,7 +59,7 @@ def _is_reading(result: pb.ToolResult | None) -> bool:
 
 
 def add_message(state: SessionState, message: pb.Message) -> None:
-    """For a message that is about to join the history: a late result, or supplied or copied ones."""
+    """Numbers the results of a message that is about to join the history: late, supplied or copied ones."""
     replies = (each.sequence for each in reversed(state.history) if each.role == pb.ROLE_ASSISTANT)
     reply_sequence = next(replies, 0) if message.role == pb.ROLE_TOOL else 0
     state.result_places += packed(
@@ -76,7 +76,7 @@ def withhold(state: SessionState, numbers: Iterable[int]) -> None:
 
 
 def results_in(history: Sequence[pb.Message]) -> Iterator[tuple[pb.Message, pb.ToolResult]]:
-    """Each with its message. A late result's content is in its note."""
+    """Each result with its message. A late result's content is in its note."""
     for message in history:
         if message.role == pb.ROLE_TOOL:
             yield from ((message, block.tool_result) for block in message.content)

@@ -42,9 +42,8 @@ _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
 _NO_RUN = Run(pb.RunInfo(), Plan(), {})
-_ALWAYS_READ = frozenset(
-    ("message_added", "run_queued", "run_started", "handed_off", "tools_added", "run_ended", "forked")
-).union(("call_waiting", "call_unknown"))
+_PLANNING_EVENTS = ("run_queued", "run_started", "handed_off", "tools_added")
+_ALWAYS_READ = frozenset((*_PLANNING_EVENTS, "message_added", "run_ended", "forked", "call_waiting", "call_unknown"))
 _READ_IN_STEPS = _ALWAYS_READ.union(
     ("step_started", "tool_started", "approval_requested", "approval_decided", "tool_dispatched", "tool_ended")
 )

@@ -62,7 +62,7 @@ class Denial(NamedTuple):
     reason: str
 
 
-class Request(NamedTuple):
+class AnsweredRequest(NamedTuple):
     """A request id, and the answer that its repeats will get."""
 
     id: str
@@ -92,7 +92,7 @@ class Transaction:
     child_totals: Mapping[str, pb.Receipt] | None = None
     """By call id: what the sub-agents of open calls have spent, for the receipt if this change ends their parent."""
     new_session: pb.Session | None = None
-    request: Request | None = None
+    request: AnsweredRequest | None = None
     max_live_runs: int | None = None
     """The tenant's quota, to be checked once this change has added its run."""
     users_run_limit: tuple[str, int] | None = None

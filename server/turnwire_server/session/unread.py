@@ -16,7 +16,7 @@ def said_since(state: SessionState) -> list[str]:
     """It may have come as a follow-up, as an aside, or as a run that is queued."""
     unread: list[tuple[int, Sequence[pb.Block]]] = []
     unread += [(state.input_sequences[id_], each.content) for id_, each in state.inputs.items()]
-    unread += [(each.sequence, each.content[1:]) for each in state.held_back if asides.is_question(each)]
+    unread += [(each.sequence, each.content[1:]) for each in state.held_back if asides.is_from_user(each)]
     unread += [(run.info.after_sequence + 1, run.plan.input) for run in state.queue if _has_words(run)]
     return [_shown(content) for _, content in sorted(unread, key=lambda each: each[0])[-MAX_MESSAGES:]]
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import orjson
 
-from turnwire_server.store import memories
 from turnwire_server.store.databases.base import Connection, Database, Query
 from turnwire_server.store.encryption import Keyring
+from turnwire_server.store.locks import lock_user
 from turnwire_server.util.clock import Clock
 from turnwire_server.util.errors import conflict
 
@@ -54,7 +54,7 @@ class Credentials:
 
     async def set_token(self, account: Account, token: str) -> None:
         async def work(connection: Connection) -> None:
-            await memories.lock(connection, account.tenant, account.user_key)
+            await lock_user(connection, account.tenant, account.user_key)
             await connection.execute(f"DELETE FROM credentials WHERE {_OF_ACCOUNT}", *account)
             await self._insert(connection, account, _CREDENTIAL, orjson.dumps(["", token]).decode(), None)
 
@@ -71,7 +71,7 @@ class Credentials:
 
     async def put(self, account: Account, name: str, value: str) -> None:
         async def work(connection: Connection) -> None:
-            await memories.lock(connection, account.tenant, account.user_key)
+            await lock_user(connection, account.tenant, account.user_key)
             await self._replace(connection, account, name, value, None)
 
         await self._database.transact(work)
@@ -82,7 +82,7 @@ class Credentials:
         """Replicas take turns by this, so that only one spends a refresh token. A `value` of None deletes."""
 
         async def work(connection: Connection) -> bool:
-            await memories.lock(connection, account.tenant, account.user_key)
+            await lock_user(connection, account.tenant, account.user_key)
             if is_as_expected := await self._read(connection.execute, account, name) == expected:
                 await self._replace(connection, account, name, value, seconds)
             return is_as_expected

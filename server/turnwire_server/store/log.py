@@ -12,8 +12,8 @@ from turnwire_server.store import limits, memories, request_ids, runs, session_k
 from turnwire_server.store.databases.base import Connection, Database, Row
 from turnwire_server.store.ledger import writing
 from turnwire_server.store.ledger.marks import Scope
+from turnwire_server.store.locks import lock_session
 from turnwire_server.store.reports import activity, audit, ratings, run_lists, search, usage
-from turnwire_server.store.session_locks import lock_session
 from turnwire_server.util.errors import Refused, not_found
 from turnwire_server.util.fairness import FairSemaphore, Waiter
 

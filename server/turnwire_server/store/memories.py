@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from hashlib import sha256
 
-from turnwire_server.store.databases.base import Connection, Database, for_ids
-from turnwire_server.store.session_locks import lock_session
+from turnwire_server.store.databases.base import Connection, Database, Query, for_ids
+from turnwire_server.store.locks import lock_session, lock_user
 from turnwire_server.util.errors import conflict, over_limit
 
 MAX_KEY_CHARACTERS = 64
@@ -14,7 +14,6 @@ MAX_PROPOSALS = 200
 VOTES_TO_PROMOTE = 3
 
 _SCOPE = "tenant = $1 AND user_key = $2"
-_ENTRIES = f"SELECT name, content FROM memory_entries WHERE {_SCOPE}"
 _PUT = """INSERT INTO memory_entries (tenant, user_key, name, content) VALUES ($1, $2, $3, $4)
     ON CONFLICT (tenant, user_key, name) DO UPDATE SET content = excluded.content"""
 _WITH_ENOUGH_VOTES = f"""SELECT name, MIN(content) FROM memory_proposals WHERE {_SCOPE}
@@ -28,7 +27,7 @@ class Memories:
         self._database = database
 
     async def read(self, tenant: str, user_key: str) -> dict[str, str]:
-        return {row[0]: row[1] for row in await self._database.query(_ENTRIES, tenant, user_key)}
+        return await _entries(self._database.query, tenant, user_key)
 
     async def save(self, tenant: str, user_key: str, session_id: str, key: str, text: str) -> str:
         """Add an entry or overwrite it, and return its key, which is made from the text if none is given."""
@@ -37,7 +36,7 @@ class Memories:
 
         async def work(connection: Connection) -> bool:
             await lock_session(connection, session_id)
-            await lock(connection, tenant, user_key)
+            await lock_user(connection, tenant, user_key)
             return await _put_if_room(connection, tenant, user_key, key, text)
 
         if not await self._database.transact(work):
@@ -54,7 +53,7 @@ class Memories:
 
         async def work(connection: Connection) -> None:
             await lock_session(connection, session_id)
-            await lock(connection, tenant, user_key)
+            await lock_user(connection, tenant, user_key)
             [[newest]] = await connection.execute(
                 f"SELECT COALESCE(MAX(ordinal), 0) FROM memory_proposals WHERE {_SCOPE}", tenant, user_key
             )
@@ -85,7 +84,7 @@ class Memories:
         """Make entries of the preferences that have enough votes and room."""
 
         async def work(connection: Connection) -> None:
-            await lock(connection, tenant, user_key)
+            await lock_user(connection, tenant, user_key)
             for name, content in await connection.execute(_WITH_ENOUGH_VOTES, tenant, user_key):
                 if await _put_if_room(connection, tenant, user_key, name, content):
                     sql = f"DELETE FROM memory_proposals WHERE {_SCOPE} AND name = $3"
@@ -118,8 +117,8 @@ async def forget_sessions(connection: Connection, tenant: str, session_ids: Coll
 
 async def check_snapshot(connection: Connection, tenant: str, user_key: str, snapshot: str) -> None:
     """Refuses a new session whose prompt holds what has been erased, or changed, since it was read."""
-    await lock(connection, tenant, user_key)
-    if render({row[0]: row[1] for row in await connection.execute(_ENTRIES, tenant, user_key)}) != snapshot:
+    await lock_user(connection, tenant, user_key)
+    if render(await _entries(connection.execute, tenant, user_key)) != snapshot:
         raise conflict("MEMORY_CHANGED", "the user's memory changed while the start was prepared")
 
 
@@ -129,6 +128,11 @@ def render(entries: Mapping[str, str]) -> str:
 
 def tidy_key(key: str) -> str:
     return _one_line(key).casefold()
+
+
+async def _entries(query: Query, tenant: str, user_key: str) -> dict[str, str]:
+    rows = await query(f"SELECT name, content FROM memory_entries WHERE {_SCOPE}", tenant, user_key)
+    return {row[0]: row[1] for row in rows}
 
 
 def _one_line(text: str) -> str:
@@ -146,14 +150,9 @@ def _key_for(text: str) -> str:
     return "note-" + sha256(text.casefold().rstrip(".。").encode()).hexdigest()[:10]
 
 
-async def lock(connection: Connection, tenant: str, user_key: str) -> None:
-    """Whatever writes or copies one user's memory, credentials or own tools takes turns."""
-    await connection.lock([f"memory\0{tenant}\0{user_key}".encode()])
-
-
 async def _put_if_room(connection: Connection, tenant: str, user_key: str, key: str, text: str) -> bool:
     """Writes an entry, unless that would take the user's memory past its limit. Returns whether it did."""
-    entries = {row[0]: row[1] for row in await connection.execute(_ENTRIES, tenant, user_key)}
+    entries = await _entries(connection.execute, tenant, user_key)
     if fits := len(render(entries | {key: text})) <= MAX_TOTAL_CHARACTERS:
         await connection.execute(_PUT, tenant, user_key, key, text)
     return fits

@@ -1,6 +1,7 @@
 """Pages of stored messages, newest first by default, bounded by count and by bytes."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from turnwire_server.store.databases.base import Database, Row
 from turnwire_server.util.errors import Refused, invalid
@@ -26,6 +27,11 @@ def number_in(text: str, otherwise: Exception) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 18):
         raise otherwise
     return int(text)
+
+
+def how_many_fit(sizes: Sequence[int]) -> int:
+    """How many rows of these sizes make a page, which ends with the one that fills it."""
+    return min(len(sizes), 1 + sum(total < MAX_PAGE_BYTES for total in accumulate(sizes)))
 
 
 async def page(
@@ -61,10 +67,7 @@ async def page(
 
     if not (sizes := await select(f"{order}, length(info)")):
         return [], ""
-    count = total = 0
-    while count < min(size, len(sizes)) and total < MAX_PAGE_BYTES:
-        total += sizes[count][1]
-        count += 1
+    count = how_many_fit([length for _, length in sizes[:size]])
     # By id and not by count, so that a row written between the two reads pushes none off the page.
     last = sizes[count - 1][0]
     tests.pop(beyond, None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from turnwire import v1 as pb
-from turnwire_server.session.transaction import Request
+from turnwire_server.session.transaction import AnsweredRequest
 from turnwire_server.store.databases.base import Connection, Database
 from turnwire_server.util.errors import Refused
 
@@ -22,7 +22,7 @@ def _taken() -> Refused:
     return Refused(StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message, "request_id")
 
 
-async def remember(connection: Connection, tenant: str, request: Request, now: float) -> None:
+async def remember(connection: Connection, tenant: str, request: AnsweredRequest, now: float) -> None:
     """Stores a request's id and answer. Refuses if the id is taken, which undoes the change that it came with."""
     sql = (
         "INSERT INTO requests (tenant, request_id, digest, ack, created_at) "

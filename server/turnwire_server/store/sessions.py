@@ -12,6 +12,7 @@ from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_
 from turnwire_server.util.errors import not_found
 
 DELETED = -1
+"""The sequence of a session that was deleted."""
 _WRITTEN_SINCE = "tenant = $1 AND info IS NOT NULL AND (idle_at IS NULL OR idle_at >= $2)"
 
 

@@ -13,16 +13,17 @@ from turnwire_server.session.documents import is_text_file
 from turnwire_server.session.excerpts import MAX_SHOWN_LENGTH
 from turnwire_server.session.file_types import PDF
 from turnwire_server.session.record_pb2 import Plan, Record, Records
-from turnwire_server.store import long_texts, memories, packed_tools
+from turnwire_server.store import long_texts, packed_tools
 from turnwire_server.store.databases.base import Connection, Query, for_ids
+from turnwire_server.store.locks import lock_user
 from turnwire_server.store.packed_tools import DefinitionSet
+from turnwire_server.util.clock import utc_day
 from turnwire_server.util.errors import not_found
 
 MIN_BYTES = 1024
 """Anything smaller stays in its record."""
 LARGE_SET_BYTES = 64 << 10
 """Sending a set of this size to the database costs more than asking whether it is there."""
-DAY_SECONDS = 86400
 
 
 @dataclass(slots=True)
@@ -90,11 +91,11 @@ async def save(
     for digest, data in parts.files.items():
         await _save_file(connection, session_id, conversation_id, digest, data)
     for user_key in sorted({each.user_key for each in parts.definitions.values()} - {""}):
-        await memories.lock(connection, tenant, user_key)  # Or an erasure could take a set that is about to be used.
+        await lock_user(connection, tenant, user_key)  # Or an erasure could take a set that is about to be used.
     for digest, definitions in sorted(parts.definitions.items()):  # In one order, so that two writers cannot deadlock.
         sql = "INSERT INTO definition_uses (session_id, digest) VALUES ($1, $2) ON CONFLICT DO NOTHING RETURNING 1"
         if await connection.execute(sql, session_id, digest):
-            await _save_definitions(connection, tenant, digest, definitions, int(now // DAY_SECONDS))
+            await _save_definitions(connection, tenant, digest, definitions, utc_day(now))
 
 
 async def _save_definitions(
@@ -202,7 +203,7 @@ async def forget_unused(connection: Connection, now: float) -> None:
     await connection.execute(
         "DELETE FROM tool_definitions WHERE used_day < $1 AND NOT EXISTS "
         "(SELECT 1 FROM definition_uses WHERE definition_uses.digest = tool_definitions.digest)",
-        int(now // DAY_SECONDS) - 1,
+        utc_day(now) - 1,
     )
 
 

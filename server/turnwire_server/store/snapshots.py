@@ -19,8 +19,8 @@ from turnwire_server.session.bound_tools import callable_tools
 from turnwire_server.session.state import Run, SessionState
 from turnwire_server.store import shared_content
 from turnwire_server.store.databases.base import Connection, Database
+from turnwire_server.store.locks import lock_session
 from turnwire_server.store.log import SessionRef
-from turnwire_server.store.session_locks import lock_session
 from turnwire_server.util.errors import Refused
 
 EVENTS_BETWEEN_RUNS = 200
@@ -35,10 +35,8 @@ def is_due(state: SessionState, last_sequence: int) -> bool:
     """Whether a snapshot would save work. Until a session is compacted, its state is about as large as its log."""
     is_working = state.run is not None and state.run.info.state not in run_states.SUSPENDED
     interval = EVENTS_WITHIN_A_RUN if is_working else EVENTS_BETWEEN_RUNS
-    saves_work = state.sequence - last_sequence >= interval and state.sequence >= EVENTS_PER_MESSAGE * len(
-        state.history
-    )
-    return saves_work and not state.awaits_hooks()
+    is_smaller_than_log = state.sequence >= EVENTS_PER_MESSAGE * len(state.history)
+    return state.sequence - last_sequence >= interval and is_smaller_than_log and not state.awaits_hooks()
 
 
 async def save(database: Database, key: SessionRef, state: SessionState, now: float) -> None:

@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.store.databases.base import Connection, Database, Query, Row, placeholders
-from turnwire_server.store.paging import MAX_PAGE_BYTES, bad_page_token, number_in, page_size
+from turnwire_server.store.paging import bad_page_token, how_many_fit, number_in, page_size
 from turnwire_server.store.reports import audit
 from turnwire_server.util.errors import Refused, not_found, over_limit
 
@@ -78,10 +78,7 @@ async def _page(
     database: Database, rest: str, values: Sequence[object], size: int
 ) -> tuple[list[pb.AgentVersion], bool]:
     sizes = await database.query(f"SELECT length(info) FROM {_VERSIONS} {rest} LIMIT {size + 1}", *values)
-    count = total = 0
-    while count < min(size, len(sizes)) and total < MAX_PAGE_BYTES:
-        total += sizes[count][0]
-        count += 1
+    count = how_many_fit([length for (length,) in sizes[:size]])
     rows = await database.query(f"SELECT {_COLUMNS} FROM {_VERSIONS} {rest} LIMIT {count}", *values)
     return [_described(row) for row in rows], bool(rows) and len(sizes) > count
 

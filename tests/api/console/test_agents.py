@@ -1,10 +1,10 @@
 """Stored agents in the console's chat."""
 
-from turnwire_server.store import stored_agents
+from turnwire_server.store import paging
 
 
 async def test_the_chat_offers_stored_agents_and_their_versions(web, monkeypatch):
-    monkeypatch.setattr(stored_agents, "MAX_PAGE_BYTES", 1)
+    monkeypatch.setattr(paging, "MAX_PAGE_BYTES", 1)
     service = await web("[agents.help]")
     await service.client.put_agent("draft", publish=False)
     await service.client.put_agent("support", description="<b>Orders</b>\nNot this line.")

@@ -9,7 +9,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from turnwire import v1 as pb
 from turnwire_server.live.journal import Journals
 from turnwire_server.scheduling.attempts import Attempts, OfferResult
-from turnwire_server.scheduling.temporal.workflows import DELIVER, KEEP_TIME, RunIds
+from turnwire_server.scheduling.temporal.workflows import KEEP_TIME, OFFER, RunIds
 from turnwire_server.scheduling.triggers import Triggers
 from turnwire_server.store.runs import RunKey
 from turnwire_server.util.tasks import Tasks
@@ -22,7 +22,7 @@ class Activities:
     """One replica's activities.
 
     An attempt outlives its activity, and keeps its lease in the database. So when Temporal misses heartbeats because
-    it was away itself, the next delivery finds the lease and stands by.
+    it was away itself, the next offer finds the lease and stands by.
     """
 
     def __init__(self, journals: Journals, attempts: Attempts, triggers: Triggers, tasks: Tasks) -> None:
@@ -33,9 +33,9 @@ class Activities:
         self._tasks = tasks
         self.offered: dict[RunKey, asyncio.Task[OfferResult]] = {}
         self.turned_away = asyncio.Event()
-        """A delivery found this replica draining."""
+        """An offer found this replica draining."""
 
-    @activity.defn(name=DELIVER)
+    @activity.defn(name=OFFER)
     async def offer(self, ids: RunIds) -> float | None:
         """Seconds until the run should be offered again, or None if it has ended."""
         heartbeats = self._tasks.spawn(_send_heartbeats())
@@ -71,7 +71,7 @@ class Activities:
         return await asyncio.shield(self.begin(key, take_over=True))
 
     def begin(self, key: RunKey, *, take_over: bool) -> asyncio.Task[OfferResult]:
-        """The delivery of a run on this replica, which is started unless it is under way."""
+        """The offer of a run on this replica, which is started unless it is under way."""
         if key not in self.offered:
             self.offered[key] = self._tasks.spawn(self._attempt(key, take_over))
         return self.offered[key]

@@ -76,7 +76,7 @@ class TemporalScheduler:
         await self._tried.wait()
 
     def wake(self, key: RunKey, state: pb.RunState.ValueType, asked_here: bool) -> None:
-        # Where a delivery leaves its run is that activity's result, and needs no signal.
+        # Where an offer leaves its run is that activity's result, and needs no signal.
         silent = (pb.RUN_STATE_SCHEDULED, pb.RUN_STATE_QUEUED, pb.RUN_STATE_RUNNING)
         news = state not in silent and key not in self._activities.offered
         if state == pb.RUN_STATE_READY and self._can_begin_here(key):

@@ -10,7 +10,7 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-DELIVER = "deliver"
+OFFER = "deliver"  # Temporal's histories store this name.
 KEEP_TIME = "keep_time"
 UNTIL_IT_WORKS = RetryPolicy(initial_interval=timedelta(seconds=0.1), maximum_interval=timedelta(seconds=2))
 """This is for dead replicas and an absent database. The retries of a run are `scheduling.retries`' to decide."""
@@ -27,7 +27,7 @@ class RunIds:
 
 @workflow.defn(name="turnwire-run")
 class RunWorkflow:
-    """Delivers a run until it has ended. Between deliveries it waits, and holds no worker."""
+    """Offers a run to workers until it has ended. Between offers it waits, and holds no worker."""
 
     def __init__(self) -> None:
         self._woken = False
@@ -41,7 +41,7 @@ class RunWorkflow:
         while not workflow.info().is_continue_as_new_suggested():
             self._woken = False
             wait = await workflow.execute_activity(
-                DELIVER,
+                OFFER,
                 ids,
                 heartbeat_timeout=timedelta(seconds=lease_seconds),
                 start_to_close_timeout=timedelta(days=365),

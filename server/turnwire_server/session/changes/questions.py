@@ -17,7 +17,7 @@ MAX_SIGN_INS = 2
 
 
 def why_not_asked(tx: Transaction, call: Call, questions: Mapping[str, pb.Question]) -> str:
-    """Empty if these can be put to the user."""
+    """Why these questions cannot be put to the user. Empty if they can."""
     all_asked = [*map(question_of, asked_for(tx.run, call.id)), *questions.values()]
     server = f"MCP server {all_asked[-1].mcp_server!r}"
     if not tx.run.traits.may_wait:
@@ -52,7 +52,7 @@ def ask(
 
 
 def add_tools(call_id: str, server: str, plan: Plan, tx: Transaction) -> None:
-    """For a call that runs alone, since this ends the attempt."""
+    """Give the run a plan with the server's tools. It ends the attempt, so the call must run alone."""
     if all(call.id != call_id for call in tx.run.open_calls()):
         return
     tx.add(pb.Event(tools_added=pb.ToolsAdded(mcp_server=server)), Record(plan=plan))

@@ -93,7 +93,7 @@ def schedule_run(tx: Transaction, session: pb.Session, new: NewRun, at: float) -
 
 
 def move_scheduled(tx: Transaction, run: Run, fork: Transaction, fork_id: str) -> None:
-    """For a later start that has not begun. It keeps its id, so that whoever knows that can still abort it."""
+    """Move a later start that has not begun to a fork. It keeps its id, by which its caller can still abort it."""
     moved = pb.Event(run_scheduled=run.info)
     moved.run_scheduled.session_id = fork_id
     moved.run_scheduled.state = pb.RUN_STATE_SCHEDULED

@@ -53,7 +53,7 @@ def _opening(wait: Wait, delegating_call_id: str) -> Record:
 
 
 def mirror_unknown(tx: Transaction, call_id: str, unknown: ResolvableCall) -> None:
-    """The same for a call of the sub-agent's whose outcome is unknown."""
+    """Show an unknown call of this call's sub-agent on the live run, where people can resolve it."""
     record = Record(event=pb.Event(call_unknown=unknown.info), call_id=call_id, sub_agent_call=unknown)
     info = record.event.call_unknown
     info.state = pb.CALL_STATE_UNKNOWN
@@ -86,7 +86,7 @@ def withdraw_unsent(tx: Transaction, reason: str) -> None:
 
 
 def expire_unsent(tx: Transaction) -> None:
-    """The same for those whose time is over."""
+    """Withdraw every wait whose call has not been sent, and whose time is over."""
     withdraw(tx, [wait for wait in tx.run.pending_waits() if wait.kind.before_dispatch and wait.expires_at <= tx.now])
 
 

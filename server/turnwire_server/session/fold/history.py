@@ -22,7 +22,7 @@ def message_added(state: SessionState, record: Record) -> None:
     if record.HasField("excerpt"):
         results.was_shortened(state, run, message.late_result.call_id)
         state.has_shortened_result = True  # Whichever run logs it, it is in the next model's history.
-    if message.label == asides.LABEL and asides.is_question(message):
+    if asides.is_from_user(message):
         state.user_spoke_at = seconds_of(record.event)
         if run is not None:
             run.was_given_input = True

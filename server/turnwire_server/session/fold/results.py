@@ -27,7 +27,7 @@ def call_ended(state: SessionState, run: Run, call: Call, is_unknown: bool, was_
     """The part of `tool_ended` that concerns waits for results, and unknown outcomes."""
     assert call.result is not None
     if is_unknown:
-        unknown = call_messages.as_of(run, call, pb.CALL_STATE_UNKNOWN, now)
+        unknown = call_messages.describe_now(run, call, pb.CALL_STATE_UNKNOWN, now)
         if was_sent and call.deliveries == 1:
             unknown.sole_executor = call.executor
         _became_unknown(state, run, unknown)
@@ -79,7 +79,7 @@ def late_result_told(state: SessionState, call_id: str, note: pb.Message) -> Non
 
 def _wait_to_come(run: Run, call: Call, now: float) -> Wait:
     """Holds a result that was supplied while the host still has the call. It counts only if the call is deferred."""
-    waiting = call_messages.as_of(run, call, pb.CALL_STATE_WAITING, now)
+    waiting = call_messages.describe_now(run, call, pb.CALL_STATE_WAITING, now)
     return Wait(waiting.info, resolvable=waiting)
 
 

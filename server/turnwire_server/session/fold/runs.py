@@ -3,19 +3,19 @@
 from turnwire import v1 as pb
 from turnwire_server.session import bound_tools, run_states
 from turnwire_server.session.content import seconds_of
-from turnwire_server.session.record_pb2 import BoundTool, Record
+from turnwire_server.session.record_pb2 import Record
 from turnwire_server.session.state import FailedAttempt, Run, SessionState, agent_name
 
 
 def admit(state: SessionState, record: Record, logged: pb.RunInfo) -> Run:
     """Put a new run in the session's queue."""
-    run = Run(_in_state(logged, run_states.QUEUED), record.plan, _tools_of(record))
+    run = Run(_in_state(logged, run_states.QUEUED), record.plan, bound_tools.callable_tools(record.plan))
     state.queue.insert(0 if record.goes_next else len(state.queue), run)
     return run
 
 
 def run_scheduled(state: SessionState, record: Record) -> Run | None:
-    """With no plan, the run has moved to a fork."""
+    """Adds a later start. A record with no plan takes it away instead, since it has moved to a fork."""
     event = record.event
     if not record.HasField("plan"):
         state.scheduled.pop(event.run_id, None)
@@ -53,13 +53,9 @@ def handed_off(state: SessionState, run: Run, record: Record) -> None:
 
 def take_plan(state: SessionState, run: Run, record: Record) -> None:
     run.plan = record.plan
-    run.tools = _tools_of(record)
+    run.tools = bound_tools.callable_tools(record.plan)
     run.repeats.clear()
     state.reported_tokens = state.reported_length = 0
-
-
-def _tools_of(record: Record) -> dict[str, BoundTool]:
-    return bound_tools.callable_tools(record.plan)
 
 
 def move(run: Run, to: run_states.RunState, now: float) -> None:
