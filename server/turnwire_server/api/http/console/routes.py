@@ -14,7 +14,7 @@ from starlette.routing import Route
 from turnwire_server.api.api import Api
 from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.http.callers import caller_of
-from turnwire_server.api.http.console.pages import health, inbox, rehearsal, runs, sessions, spending
+from turnwire_server.api.http.console.pages import agents, effects, health, inbox, reports, runs, sessions, spending
 from turnwire_server.api.http.console.rendering import render
 from turnwire_server.api.http.console.visit import Page, Visit
 from turnwire_server.api.http.responses import status_of
@@ -40,12 +40,16 @@ PAGES = (
     Address("/console/runs", "runs", runs.run_list, ("read", "admin")),
     Address("/console/runs/{run_id}", "runs", runs.run, ("read",)),
     Address("/console/runs/{run_id}/request", "runs", runs.model_request, ("read",)),
-    Address("/console/rehearsal", "runs", rehearsal.rehearsal, ("admin read",)),
     Address("/console/sessions", "sessions", sessions.session_list, ("read",)),
     Address("/console/sessions/{session_id}", "sessions", sessions.session, ("read", "approve")),
+    Address("/console/effects", "effects", effects.effects, ("read",)),
+    Address("/console/agents", "agents", agents.agent_list, ("read", "run")),
+    Address("/console/versions", "agents", agents.versions, ("admin read",)),
+    Address("/console/rehearsal", "agents", reports.rehearsal, ("admin read",)),
+    Address("/console/backtest", "agents", reports.backtest, ("admin read",)),
+    Address("/console/chat", "agents", sessions.chat, ("read run",)),
     Address("/console/spending", "spending", spending.spending, ("read", "admin")),
     Address("/console/health", "health", health.health, ("admin",)),
-    Address("/console/chat", "chat", sessions.chat, ("read run",)),
 )
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "

@@ -5,7 +5,7 @@ import { say } from "./chat.js";
 import { submit, submitSelected } from "./forms.js";
 import { follow } from "./live.js";
 import { clear, go, load, prepare, scrollToStart } from "./page.js";
-import { rehearse, stopRehearsal } from "./rehearsal.js";
+import { runReport } from "./reports.js";
 import { refuseStrayClicks } from "./steady.js";
 import { tell } from "./toast.js";
 
@@ -28,8 +28,6 @@ document.addEventListener("click", (event) => {
   } else if (target.id === "sign-out") {
     signOut();
     clear();
-  } else if (target.id === "stop-rehearsal") {
-    stopRehearsal();
   } else if (target.id === "toast") {
     target.hidden = true;
   }
@@ -42,8 +40,8 @@ document.addEventListener("submit", (event) => {
     submit(form, event.submitter);
   } else if (form.id === "say") {
     say(form);
-  } else if (form.id === "rehearse") {
-    rehearse(form);
+  } else if (form.dataset.report) {
+    runReport(form);
   } else if (form.id === "sign-in") {
     signIn(form.elements.token.value.trim(), form.elements.remember.checked);
     load({ replace: true });
@@ -65,7 +63,6 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("page-loaded", ({ detail }) => follow(detail.isNew));
-document.addEventListener("page-loaded", ({ detail }) => detail.isNew && stopRehearsal());
 document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load({ unbidden: true })));
 addEventListener("popstate", () => load({ replace: true }));
 // Another tab signed out, or in as someone else.

@@ -1,56 +1,36 @@
-// Runs a rehearsal, and shows its report as it grows. Whatever a model or a user wrote goes into text nodes.
+// A rehearsal's report: each stored run beside how it would have gone.
 
-import { stream } from "./api.js";
-import { tellTimes } from "./page.js";
+import { count, element, runLink, when } from "./elements.js";
 
 const TONES = { same: "good", different: "attention", diverged: "attention", incomplete: "bad" };
-const HIDDEN_MARKS = /\p{Cf}/gu;
-let running = null;
 
-export const stopRehearsal = () => running?.abort();
-
-export async function rehearse(form) {
-  const { agent, days, rated, maxCostUsd, start, stop } = form.elements;
-  const sinceTime = new Date(Date.now() - days.value * 86_400_000).toISOString();
-  const request = { agent: agent.value.trim(), sinceTime, rated: rated.value, maxCostUsd: maxCostUsd.value.trim() };
-  const [report, standing, totals, list] = ["report", "standing", "totals", "cases"].map((id) => document.getElementById(id));
-  const tell = (text, tone) => Object.assign(standing, { textContent: text, className: `banner ${tone}` });
+export function rehearsal({ agent, rated, maxCostUsd }, findings) {
+  const totals = element("section", "card");
   const cases = [];
-  let soFar = "";
   let stoppedBecause;
-  const { signal } = (running = new AbortController());
-  [start.disabled, stop.hidden, report.hidden] = [true, false, false];
-  for (const part of [totals, list]) part.replaceChildren();
-  tell("Choosing runs…", "busy");
-  try {
-    for await (const { progress, report: part } of stream("AdminService/Rehearse", request, signal)) {
-      if (!progress) continue;
-      stoppedBecause ??= part?.stoppedBecause;
-      for (const each of part?.cases ?? []) {
-        cases.push(each);
-        list.append(caseCard(each));
-        totals.replaceChildren(sideBySide(totalsOf(cases.map(({ real }) => real)), totalsOf(cases.map(({ rehearsed }) => rehearsed))));
-      }
-      const outcomes = Object.keys(TONES).map((name) => [cases.filter((each) => outcomeOf(each) === name).length, name]);
-      const tally = outcomes.filter(([times]) => times).map((pair) => ` ${pair.join(" ")}.`).join("");
-      const cost = Number(progress.costUsd) ? `, for ${dollars(progress.costUsd)}` : "";
-      soFar = `Rehearsed ${progress.runsDone ?? 0} of ${progress.runs} runs${cost}.${tally}`;
-      tell(soFar, "busy");
-    }
-    if (stoppedBecause) tell(`${soFar} It stopped early, since ${stoppedBecause}.`, "attention");
-    else tell(soFar, "plain");
-  } catch (error) {
-    tell(`${soFar} ${signal.aborted ? "It was stopped." : error.message}`.trim(), signal.aborted ? "attention" : "bad");
-  } finally {
-    [start.disabled, stop.hidden] = [false, true];
-  }
-}
 
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  const spelt = (mark) => `\\u${mark.codePointAt(0).toString(16).padStart(4, "0")}`;
-  made.append(...children.map((child) => (child instanceof Node ? child : String(child).replace(HIDDEN_MARKS, spelt))));
-  return made;
+  function take({ progress, report }) {
+    if (!progress) return undefined;
+    stoppedBecause ??= report?.stoppedBecause;
+    for (const each of report?.cases ?? []) {
+      if (!cases.length) findings.append(totals);
+      cases.push(each);
+      findings.append(caseCard(each));
+    }
+    if (report?.cases) totals.replaceChildren(...totalsCard(cases));
+    const outcomes = Object.keys(TONES).map((name) => [cases.filter((each) => outcomeOf(each) === name).length, name]);
+    const tally = outcomes.filter(([times]) => times).map((pair) => ` ${pair.join(" ")}.`).join("");
+    const cost = Number(progress.costUsd) ? `, for ${dollars(progress.costUsd)}` : "";
+    return `Rehearsed ${progress.runsDone ?? 0} of ${count(progress.runs, "run")}${cost}.${tally}`;
+  }
+
+  function verdict(soFar) {
+    if (stoppedBecause) return [`${soFar} It stopped early, since ${stoppedBecause}.`, "attention"];
+    return cases.length ? [soFar, "plain"] : ["No ended run of this agent fits, so nothing was rehearsed.", "attention"];
+  }
+
+  const request = { agent: agent.value.trim(), rated: rated.value, maxCostUsd: maxCostUsd.value.trim() };
+  return { rpc: "AdminService/Rehearse", request, take, verdict };
 }
 
 /** An enum's value without its prefix of two words, such as "not reached". */
@@ -75,26 +55,35 @@ function factsOf(side = {}) {
 }
 
 function sideBySide(real, rehearsed, writes = []) {
-  const row = (name, ...cells) => element("tr", "", element("th", "", name), ...cells.map((cell) => element("td", "text", cell ?? "")));
+  const row = (name, ...cells) => element("tr", cells[0] === cells[1] ? "same" : "", element("th", "", name), ...cells.map((cell) => element("td", "text", cell ?? "")));
   const head = element("tr", "", ...["", "Real", "Rehearsed"].map((name) => element("th", "", name)));
   const changes = writes.map((each) => row(`${each.toolName}: ${word(each.change)}`, each.realArguments, each.rehearsedArguments));
   return element("table", "sides", head, ...changes, ...Object.keys(real).map((name) => row(name, real[name], rehearsed[name])));
 }
 
+const wasCutShort = (each) => ["diverged", "incomplete"].includes(outcomeOf(each));
+
+/** A run that was cut short would pass for a cheap one with few writes. */
+function totalsCard(cases) {
+  const whole = cases.filter((each) => !wasCutShort(each));
+  const leftOut = cases.length - whole.length;
+  return [
+    element("h3", "", `Totals of the ${count(whole.length, "run")} played to an end`),
+    leftOut > 0 && element("p", "quiet", `They leave out ${count(leftOut, "run")} cut short, whose end is not known.`),
+    whole.length > 0 && sideBySide(totalsOf(whole.map(({ real }) => real)), totalsOf(whole.map(({ rehearsed }) => rehearsed))),
+  ].filter(Boolean);
+}
+
 function caseCard(each) {
   const outcome = outcomeOf(each);
-  const time = Object.assign(element("time", ""), { dateTime: each.createTime });
-  // In another tab, since leaving this page would lose a report that was paid for.
-  const link = Object.assign(element("a", "", "The real run"), { href: `/console/runs/${each.runId}`, target: "_blank" });
   const card = element(
     "details",
-    "card",
-    element("summary", "", element("span", `pill ${TONES[outcome]}`, outcome), " ", time, " ", element("bdi", "", each.input?.slice(0, 120) ?? "")),
-    element("p", "text warning", each.reason ? `Stopped: ${each.reason}` : ""),
+    "card case",
+    element("summary", "", element("span", `pill ${TONES[outcome]}`, outcome), " ", element("bdi", "", each.input?.slice(0, 120)), " ", when(each.createTime)),
+    wasCutShort(each) && element("p", `banner text ${TONES[outcome]}`, `Stopped: ${each.reason}\nNothing is known of what would have followed.`),
     sideBySide(factsOf(each.real), factsOf(each.rehearsed), each.writes),
-    link,
+    runLink(each.runId, "See the real run"),
   );
   card.open = outcome !== "same";
-  tellTimes(card);
   return card;
 }
