@@ -30,7 +30,7 @@ async def test_from_the_ledger_to_a_rollback(web, model, page):
         await client.rate_run((await client.ask(text, agent="support", user_key=MARKUP)).run_id, score, MARKUP)
     await draft(client, swap(": 5", ": 7"))
     await page.goto(f"http://{service.http_address}/console/effects")
-    await page.locator("[name=token]").fill("ann")
+    await page.get_by_label("Token").fill("ann")
     await page.keyboard.press("Enter")
 
     for walk in (search_the_ledger, backtest, rehearse, publish_and_roll_back):

@@ -61,7 +61,7 @@ async def test_a_search_finds_keys_and_values_and_says_what_it_could_not_see(web
     assert "may or may not have taken effect" in (await search(state="unknown"))[1]
     [call] = [each async for each in client.list_calls(lost.session_id)]
     await client.resolve_call(call.session_id, call.call_id, "The bank has it.")
-    assert re.search("settled by local .* The bank has it.", (await search(q="9"))[1])
+    assert re.search(r"refund done \S+ for bob settled by local .* Its real result", (await search(q="9"))[1])
 
     _, shown = await search(q="7", tool="refnd")
     assert all(each in shown for each in ("nothing at all of a tool named refnd", "does not prove", "with no filters"))
