@@ -285,8 +285,8 @@ async def test_a_chat_streams_is_steered_and_aborted_and_outlasts_a_restart(cons
         "Paid.",
         Reply("more", hold=Gate()),
     ]
+    await follow(page, "Agents")
     await follow(page, "Chat")
-    await follow(page, "help")
     say = partial(page.get_by_label, "Message")
     await say().fill(MARKUP)
     await page.keyboard.press("Enter")

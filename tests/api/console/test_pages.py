@@ -19,7 +19,7 @@ async def test_a_page_shows_only_what_its_visitor_may_read(web, model):
     model.script = [Call("pay", {"cents": 5})]
     tools = [Till(tier=Tier.ALWAYS_CONFIRM).tool]
     result = await service.client.ask("a secret", user_key="secret", tools=tools)
-    paths = [path.format(run_id=result.run_id, session_id=result.session_id) for path in PAGES]
+    paths = [each.path.format(run_id=result.run_id, session_id=result.session_id) for each in PAGES]
     paths += ["/console/sessions?q=sec", "/console/spending?by=user"]
     paths += [f"/console/chat?agent=help&session={result.session_id}"]
 
@@ -28,7 +28,8 @@ async def test_a_page_shows_only_what_its_visitor_may_read(web, model):
         assert all("script-src 'self';" in page.headers["content-security-policy"] for page in pages.values())
         return {path for path, page in pages.items() if "secret" in page.text}
 
-    without_it = {"/console/spending", "/console/health", "/console/chat", "/console/rehearsal"}
+    without_it = {f"/console/{name}" for name in ("spending", "health", "effects")}
+    without_it |= {each.path for each in PAGES if each.section == "agents"}
     assert set(paths) - await showing_it("ann") == without_it
     for token in ("bob", "wrong", signed("other", "run read approve admin")):
         assert await showing_it(token) == set()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from turnwire import v1 as pb
+from turnwire_server.api.http.console.pages.agents import all_agents
 from turnwire_server.api.http.console.pages.inbox import Waiting
 from turnwire_server.api.http.console.timeline import Timeline
 from turnwire_server.api.http.console.visit import PAGE_SIZE, Page, Visit
@@ -27,11 +28,7 @@ async def session(visit: Visit) -> Page:
 
 
 async def chat(visit: Visit) -> Page:
-    listed = await visit.call(pb.ListAgentsRequest())
-    agents = list(listed.agents)
-    while listed.next_page_token:
-        listed = await visit.call(pb.ListAgentsRequest(page_token=listed.next_page_token))
-        agents += listed.agents
+    agents = await all_agents(visit)
     name, _, version = visit.text("agent").partition("@")
     agent = next((each for each in agents if each.name == name), None)
     if agent is None:
