@@ -5,12 +5,13 @@ import json
 import pytest
 
 from turnwire import v1 as pb
-from turnwire_server.cli import demo_console
+from turnwire_server.cli import demo_console, demo_shop
 
 
 @pytest.mark.slow
 async def test_the_demo_has_something_of_everything_and_neither_repeats_an_edit_nor_grows(monkeypatch):
     monkeypatch.setattr(demo_console, "DAYS", 2)
+    monkeypatch.setattr(demo_shop, "SECONDS_PER_CHUNK", 0)
     monkeypatch.setattr(demo_console, "PASSERS_BY_KEPT", 1)
     async with demo_console.demo_server("127.0.0.1:0") as (_, customers):
         client = customers._client
