@@ -54,9 +54,13 @@ class AgentVerbs(Verbs):
         """Newest first."""
         return self._connection.pages(pb.ListAgentVersionsRequest(name=name), pb.ListAgentVersionsResponse, "versions")
 
-    async def publish_agent(self, name: str, version: int) -> pb.AgentVersion:
+    async def publish_agent(
+        self, name: str, version: int, *, expected_published_version: int | None = None
+    ) -> pb.AgentVersion:
         """Makes a version the one that runs. An earlier one rolls the agent back."""
-        request = pb.PublishAgentRequest(name=name, version=version)
+        request = pb.PublishAgentRequest(
+            name=name, version=version, expected_published_version=expected_published_version
+        )
         return (await self._connection.call(request, pb.PublishAgentResponse)).version
 
     async def archive_agent(self, name: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Unpack
 
 import grpc
 from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from turnwire import _commands
@@ -17,6 +18,7 @@ from turnwire.content import json_text
 from turnwire.errors import TurnwireError
 from turnwire.options import AgentOptions, agent_message, enum_value
 
+EffectState = Literal["in_flight", "done", "unknown", "in_doubt"]
 RunState = Literal[
     "queued",
     "ready",
@@ -63,13 +65,29 @@ class Verbs:
         return self._connection.pages(request, pb.ListCallsResponse, "calls")
 
     def list_effects(
-        self, *, tool_name: str = "", key: object = None, session_id: str = ""
+        self,
+        *,
+        tool_name: str = "",
+        key: object = None,
+        session_id: str = "",
+        user_key: str = "",
+        state: EffectState | pb.EffectState.ValueType = pb.EFFECT_STATE_UNSPECIFIED,
+        since: datetime | None = None,
+        before: datetime | None = None,
     ) -> AsyncIterator[pb.Effect]:
         """The calls that changed something, or may have, newest first.
 
         `key` is a tool's `once_per` key: one value, or a list or dict with one for each path, in any order.
         """
-        request = pb.ListEffectsRequest(tool_name=tool_name, key=_key_texts(key), session_id=session_id)
+        request = pb.ListEffectsRequest(
+            tool_name=tool_name,
+            key=_key_texts(key),
+            session_id=session_id,
+            user_key=user_key,
+            state=enum_value(pb.EffectState, "effect_state", state),
+            since_time=_timestamp(since),
+            before_time=_timestamp(before),
+        )
         return self._connection.pages(request, pb.ListEffectsResponse, "effects")
 
     def list_approvals(self, session_id: str = "") -> AsyncIterator[pb.Approval]:
@@ -92,6 +110,8 @@ class Verbs:
         user_key: str | None = None,
         metadata: Mapping[str, str] | None = None,
         rated: Literal["up", "down"] | None = None,
+        ended_since: datetime | None = None,
+        ended_before: datetime | None = None,
     ) -> AsyncIterator[pb.RunInfo]:
         """Newest first. `name` is that of an agent, a workflow or an invoked tool. A time with no zone is local."""
         request = pb.ListRunsRequest(
@@ -102,11 +122,11 @@ class Verbs:
             user_key=user_key,
             metadata=metadata,
             rated=rated or "",
+            since_time=_timestamp(since),
+            before_time=_timestamp(before),
+            ended_since_time=_timestamp(ended_since),
+            ended_before_time=_timestamp(ended_before),
         )
-        if since:
-            request.since_time.FromDatetime(since.astimezone(UTC))
-        if before:
-            request.before_time.FromDatetime(before.astimezone(UTC))
         if stop_reasons is not None and not stop_reasons:
             return _nothing()  # On the wire, no reasons means all of them.
         return self._connection.pages(request, pb.ListRunsResponse, "runs")
@@ -176,10 +196,12 @@ class Verbs:
         return self._connection.pages(request, pb.ListMessagesResponse, "messages")
 
     def search_sessions(
-        self, query: str, *, user_key: str = "", all_users: bool = False
+        self, query: str, *, user_key: str = "", all_users: bool = False, include_calls: bool = False
     ) -> AsyncIterator[pb.SearchHit]:
         """The messages that hold every word of the query, in sessions with exactly this user key, or in all."""
-        request = pb.SearchSessionsRequest(query=query, user_key=user_key, all_users=all_users)
+        request = pb.SearchSessionsRequest(
+            query=query, user_key=user_key, all_users=all_users, include_calls=include_calls
+        )
         return self._connection.pages(request, pb.SearchSessionsResponse, "hits")
 
     async def fork_session(
@@ -292,9 +314,7 @@ class Verbs:
         on_progress: Callable[[pb.BacktestProgress], object] | None = None,
     ) -> pb.BacktestReport:
         """Judges stored calls by the `[[tool_rules]]` in a text, and changes nothing. A time with no zone is local."""
-        request = pb.BacktestRulesRequest(draft_toml=draft_toml, agent=agent)
-        if since:
-            request.since_time.FromDatetime(since.astimezone(UTC))
+        request = pb.BacktestRulesRequest(draft_toml=draft_toml, agent=agent, since_time=_timestamp(since))
         report = pb.BacktestReport()
         async with aclosing(self._read_once(request)) as frames:
             async for frame in frames:
@@ -339,6 +359,14 @@ async def _nothing() -> AsyncIterator[Any]:
     items: tuple[Any, ...] = ()
     for item in items:
         yield item
+
+
+def _timestamp(time: datetime | None) -> Timestamp | None:
+    if time is None:
+        return None
+    stamp = Timestamp()
+    stamp.FromDatetime(time.astimezone(UTC))
+    return stamp
 
 
 def _key_texts(key: object) -> list[str]:

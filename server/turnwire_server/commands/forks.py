@@ -196,6 +196,8 @@ async def _read_copy(
             wholes = long_results.whole(messages)
             for message, whole, passages in zip(messages, wholes, carried.share_out(wholes), strict=True):
                 envelope = Record(context_note=context_notes.get(message.sequence), passages=passages)
+                if message.role != pb.ROLE_ASSISTANT:
+                    envelope.user_spoke_at = state.user_spoke_at
                 if record.HasField("copied_results"):
                     envelope.copied_results.CopyFrom(record.copied_results)
                 copied_event, envelope = await long_results.copy(whole, envelope)

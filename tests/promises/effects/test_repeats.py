@@ -298,7 +298,7 @@ async def test_a_follow_up_that_was_typed_before_the_payment_does_not_ask_for_an
     assert await statuses_in(client, await approve_routine(client, waiting)) == ["ok", "skipped"]
 
 
-@pytest.mark.parametrize(("has_read_it", "goes_on_by"), [(False, "retry"), (True, "start")])
+@pytest.mark.parametrize(("has_read_it", "goes_on_by"), [(False, "retry"), (True, "start"), (True, "fork")])
 async def test_going_on_after_a_failure_is_no_word_from_the_user(client, model, bank, has_read_it, goes_on_by):
     await client.host("bank", [bank.tool(tier=Tier.CONFIRM_ONCE)]).start()
     model.script = [REFUND, *["Done."] * has_read_it, Failure(404)]
@@ -309,8 +309,9 @@ async def test_going_on_after_a_failure_is_no_word_from_the_user(client, model, 
     if goes_on_by == "retry":
         await (await client.attach((await client.retry_run(dead.run_id)).run_id)).result()
     else:
-        await client.ask(None, session_id=dead.session_id, toolsets=["bank"])
-    assert (await statuses_in(client, dead), bank.paid) == (["ok", "skipped"], [7])
+        session = await client.fork_session(dead.session_id) if goes_on_by == "fork" else dead
+        dead = await client.ask(None, session_id=session.session_id, toolsets=["bank"])
+    assert ((await statuses_in(client, dead))[-1], dead.pending_approvals[:], bank.paid) == ("skipped", [], [7])
 
 
 async def test_a_repeat_is_not_sent_under_the_id_of_a_call_that_ran_with_other_arguments(client, model, bank):

@@ -59,8 +59,13 @@ export class AgentVerbs extends UserVerbs {
   }
 
   /** Makes a version the one that runs. An earlier one rolls the agent back. */
-  publishAgent(name: string, version: number): Promise<pb.AgentVersion> {
-    return this.#version((call) => this.stubs.storedAgent.publishAgent({ name, version }, call));
+  publishAgent(
+    name: string,
+    version: number,
+    options: { expectedPublishedVersion?: number } = {},
+  ): Promise<pb.AgentVersion> {
+    checkKeys(options, ["expectedPublishedVersion"], "publishAgent");
+    return this.#version((call) => this.stubs.storedAgent.publishAgent({ ...options, name, version }, call));
   }
 
   /** Stops an agent from being started, until a version is published again. */

@@ -1,5 +1,5 @@
 import { pendingApprovals } from "../approvals.js";
-import { checkKeys, enumValue, type Word } from "../arguments.js";
+import { checkKeys, enumValue, timestamp, type Word } from "../arguments.js";
 import * as commands from "../commands.js";
 import * as pb from "../gen/index.js";
 import { jsonText } from "../json.js";
@@ -14,6 +14,10 @@ export interface EffectFilter {
   /** One value, or a list or an object with one for each path of `oncePer`. */
   key?: KeyValue | readonly KeyValue[] | Record<string, KeyValue>;
   sessionId?: string;
+  userKey?: string;
+  state?: Word<typeof pb.EffectState> | pb.EffectState;
+  since?: Date;
+  before?: Date;
 }
 
 /** The client's methods for tools and their calls. */
@@ -53,8 +57,15 @@ export class CallVerbs extends Verbs {
 
   /** The calls that changed something, or may have, newest first. */
   listEffects(filter: EffectFilter = {}): AsyncGenerator<pb.Effect> {
-    checkKeys(filter, ["toolName", "key", "sessionId"], "listEffects");
-    const request = { ...filter, key: keyTexts(filter.key) };
+    checkKeys(filter, ["toolName", "key", "sessionId", "userKey", "state", "since", "before"], "listEffects");
+    const { key, state, since, before, ...rest } = filter;
+    const request = {
+      ...rest,
+      key: keyTexts(key),
+      state: enumValue(pb.EffectState, "state", state),
+      sinceTime: timestamp("since", since),
+      beforeTime: timestamp("before", before),
+    };
     return this.connection.list(this.stubs.tool.listEffects, request, (page) => page.effects);
   }
 

@@ -18,6 +18,8 @@ export interface RunFilter {
   userKey?: string;
   metadata?: Record<string, string>;
   rated?: "up" | "down";
+  endedSince?: Date;
+  endedBefore?: Date;
 }
 
 /** Which usage to report. */
@@ -41,16 +43,30 @@ export class RunVerbs extends CallVerbs {
   async *listRuns(filter: RunFilter = {}): AsyncGenerator<pb.RunInfo> {
     checkKeys(
       filter,
-      ["sessionId", "state", "since", "before", "stopReasons", "name", "userKey", "metadata", "rated"],
+      [
+        "sessionId",
+        "state",
+        "since",
+        "before",
+        "stopReasons",
+        "name",
+        "userKey",
+        "metadata",
+        "rated",
+        "endedSince",
+        "endedBefore",
+      ],
       "listRuns",
     );
-    const { state, since, before, stopReasons, ...rest } = filter;
+    const { state, since, before, endedSince, endedBefore, stopReasons, ...rest } = filter;
     if (stopReasons?.length === 0) return; // On the wire, no reasons means all of them.
     const request = {
       ...rest,
       state: enumValue(pb.RunState, "state", state),
       sinceTime: timestamp("since", since),
       beforeTime: timestamp("before", before),
+      endedSinceTime: timestamp("endedSince", endedSince),
+      endedBeforeTime: timestamp("endedBefore", endedBefore),
       stopReasons: stopReasons?.map((reason) => enumValue(pb.StopReason, "a stop reason", reason)),
     };
     yield* this.connection.list(this.stubs.agent.listRuns, request, (page) => page.runs);

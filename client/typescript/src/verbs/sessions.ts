@@ -50,8 +50,11 @@ export class SessionVerbs extends RunVerbs {
   }
 
   /** The messages that hold every word of the query, in sessions with exactly this user key, or in all. */
-  searchSessions(query: string, filter: { userKey?: string; allUsers?: boolean } = {}): AsyncGenerator<pb.SearchHit> {
-    checkKeys(filter, ["userKey", "allUsers"], "searchSessions");
+  searchSessions(
+    query: string,
+    filter: { userKey?: string; allUsers?: boolean; includeCalls?: boolean } = {},
+  ): AsyncGenerator<pb.SearchHit> {
+    checkKeys(filter, ["userKey", "allUsers", "includeCalls"], "searchSessions");
     return this.connection.list(this.stubs.session.searchSessions, { ...filter, query }, (page) => page.hits);
   }
 

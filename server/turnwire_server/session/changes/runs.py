@@ -152,7 +152,7 @@ def _begin(tx: Transaction, info: pb.RunInfo, envelope: Record | None = None) ->
     if envelope is not None:
         user_input = list(envelope.plan.input)
         envelope.plan.ClearField("input")  # It is logged below as a message, and may be large.
-        envelope.says_nothing_new = not user_input and tx.state.last_run is not None
+        envelope.says_nothing_new = not user_input and tx.state.user_spoke_at > 0
     tx.add(event, envelope, info.run_id)
     plan = tx.run.plan
     user_input = user_input or list(plan.input)

@@ -22,8 +22,9 @@ def message_added(state: SessionState, record: Record) -> None:
     if record.HasField("excerpt"):
         results.was_shortened(state, run, message.late_result.call_id)
         state.has_shortened_result = True  # Whichever run logs it, it is in the next model's history.
+    state.user_spoke_at = record.user_spoke_at or state.user_spoke_at
     if asides.is_from_user(message):
-        state.user_spoke_at = seconds_of(record.event)
+        state.user_spoke_at = record.user_spoke_at or seconds_of(record.event)
         if run is not None:
             run.was_given_input = True
     if record.event.message_added.role == pb.ROLE_USER:

@@ -9,7 +9,8 @@ from turnwire_server.util.ids import new_id
 
 ERASED_USER = "erased user"
 _FREE_TEXT = ("asked", "approved", "edited", "denied")
-"""The decisions whose reason a person or a hook may have written. So may any of `gate:hook`."""
+"""The decisions whose reason a person or a hook may have written. So may any of these gates'."""
+_GATES_OF_FREE_TEXT = ("gate:hook", "gate:aside")  # In format 2, the second quotes the first.
 
 
 async def write(
@@ -38,7 +39,7 @@ async def forget_user(connection: Connection, tenant: str, user_key: str) -> Non
 
 def _without_user(stored: bytes, user_key: str, by_user: bool) -> bytes:
     entry = pb.AuditEntry.FromString(stored)
-    if entry.decision in _FREE_TEXT or entry.decided_by == "gate:hook":
+    if entry.decision in _FREE_TEXT or entry.decided_by in _GATES_OF_FREE_TEXT:
         entry.reason = ""
     if by_user:
         entry.decided_by = ERASED_USER
