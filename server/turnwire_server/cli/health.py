@@ -47,6 +47,9 @@ def _problems(report: pb.GetHealthResponse) -> Iterator[str]:
         yield "the last reload failed, so the config before it is still in force; the server's log says why"
     if report.scheduler_unavailable:
         yield "Temporal cannot be reached"
+    for model in report.failing_models:
+        cause = word(pb.FailureCause, model.cause)
+        yield f"{model.model} failed at {formatting.when(model.fail_time)} ({cause}), and has not answered since"
     for switch in report.kill_switches:
         yield with_reason(f"a kill switch blocks calls of {switch.tool_pattern}", switch.reason)
     for name in report.unserved_toolsets:

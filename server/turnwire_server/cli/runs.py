@@ -1,7 +1,7 @@
 """`turnwire runs`: lists, shows, rates, retries, dismisses and aborts runs."""
 
 import textwrap
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from cyclopts import App, Parameter, validators
@@ -22,6 +22,7 @@ from turnwire_server.util.wording import (
     settled,
     settlements,
     still_unknown,
+    with_reason,
     word,
 )
 
@@ -54,6 +55,8 @@ async def list_runs(
     session: Session = None,
     since: Time = None,
     before: Time = None,
+    ended_since: Time = None,
+    ended_before: Time = None,
     stop_reason: tuple[StopReason, ...] = (),
     agent: Annotated[str | None, Parameter(metavar="NAME")] = None,
     user_key: Annotated[str | None, Parameter(metavar="KEY")] = None,
@@ -71,6 +74,10 @@ async def list_runs(
         Only those that began at this time or later, such as 2026-03-01 or 2026-03-01T14:30. With no zone, it is local.
     before
         Only those that began before this time.
+    ended_since
+        Only those that ended at this time or later. The last to end comes first.
+    ended_before
+        Only those that ended before this time.
     stop_reason
         Only those that ended for this reason. Repeat it for several.
     agent
@@ -84,23 +91,30 @@ async def list_runs(
     """
     if any("=" not in pair for pair in metadata):
         raise ConfigError("write --metadata as KEY=VALUE")
-    is_filtered = any((state, session, since, before, stop_reason, agent, user_key, metadata, rated))
-    wanted = pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}")
+    request = pb.ListRunsRequest(
+        session_id=session,
+        state=state and f"RUN_STATE_{state.upper()}",
+        stop_reasons=[f"STOP_REASON_{reason.upper()}" for reason in stop_reason],
+        name=agent,
+        user_key=user_key,
+        metadata=dict(pair.split("=", 1) for pair in metadata),
+        rated=rated,
+    )
+    for name, time in {
+        "since": since,
+        "before": before,
+        "ended_since": ended_since,
+        "ended_before": ended_before,
+    }.items():
+        if time:
+            getattr(request, f"{name}_time").FromDatetime(time.astimezone(UTC))
+    is_filtered = bool(request.ByteSize())
+    by_end = ended_since or ended_before
     await listing.show(
-        lambda client: client.list_runs(
-            session or "",
-            state=wanted,
-            since=since,
-            before=before,
-            stop_reasons=stop_reason or None,
-            name=agent,
-            user_key=user_key,
-            metadata=dict(pair.split("=", 1) for pair in metadata),
-            rated=rated,
-        ),
+        lambda client: client._connection.pages(request, pb.ListRunsResponse, "runs"),
         {
             "RUN": lambda run: run.run_id,
-            "BEGAN": lambda run: formatting.when(run.create_time),
+            "ENDED" if by_end else "BEGAN": lambda run: formatting.when(run.end_time if by_end else run.create_time),
             "STATE": _state,
             "WHAT": _gist,
         },
@@ -164,7 +178,8 @@ def _show_later_settlements(now: pb.Receipt, at_the_end: pb.Receipt) -> None:
     """These come from the receipt, since a sub-agent's call is settled in its parent's log."""
     for each in now.settlements:
         if each not in at_the_end.settlements:
-            show(f"{'later':>16}  {one_line(f'{each.tool_name} {each.call_id} {settled(each)}', 1000)}")
+            told = with_reason(f"{each.tool_name} {each.call_id} {settled(each)}", each.text)
+            show(f"{'later':>16}  {one_line(told, 2000)}")
 
 
 def _show_request(request: pb.ModelRequest) -> None:
@@ -190,9 +205,11 @@ def _show_heading(run: pb.RunInfo) -> None:
         ),
         "handed to": ", then ".join(_versioned(each.to_agent, each.to_version) for each in run.hand_offs),
         "began": f"{formatting.when(run.create_time)}, by {run.principal} ({word(pb.RunSource, run.source)})",
+        "ended": formatting.when(run.end_time) if run.HasField("end_time") else "",
         "due": formatting.when(run.start_time) if run.HasField("start_time") else "",
         "parent": run.parent_run_id,
         "retry of": run.retry_of_run_id,
+        "retried": run.retried_as_run_id and f"as {run.retried_as_run_id}",
         "receipt": formatting.spending(run.receipt) if run.HasField("receipt") else "",
         "rating": formatting.rating(run.rating) if run.HasField("rating") else "",
     }

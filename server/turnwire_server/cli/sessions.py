@@ -10,6 +10,7 @@ from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.export import export
 from turnwire_server.cli.listing import NEWEST, Json, Listing
 from turnwire_server.cli.terminal import Exit, note, one_line, show, show_json
+from turnwire_server.store.reports.ratings import agents_of
 from turnwire_server.util.wording import word
 
 app = App(name="sessions")
@@ -40,8 +41,11 @@ async def list_sessions(
 
 @app.command(name="show")
 async def show_session(session: str, /, *, json: Json = False, target: Target = EMBEDDED) -> None:
-    """Show a session's messages."""
+    """Show a session's agent, its messages and its pending turns."""
     async with connect(target) as client:
+        runs = [] if json else [run async for run in client.list_runs(session)]
+        if agent := _agent_of(runs):
+            show(one_line(f"agent {agent}"), "dim")
         async for message in client.list_messages(session):
             if json:
                 show_json(message)
@@ -49,6 +53,20 @@ async def show_session(session: str, /, *, json: Json = False, target: Target = 
             detail = message.model or message.label
             show(one_line(word(pb.Role, message.role) + (f" ({detail})" if detail else "")), "bold")
             show("  " + formatting.content(message.content).replace("\n", "\n  "))
+    for run in reversed(runs):
+        if not run.HasField("receipt"):
+            due = f" for {formatting.when(run.start_time)}" if run.state == pb.RUN_STATE_SCHEDULED else ""
+            show(f"pending: {run.run_id} is {word(pb.RunState, run.state)}{due}", "yellow")
+
+
+def _agent_of(runs: list[pb.RunInfo]) -> str:
+    """The named agent that has the conversation. The runs are newest first."""
+    for run in runs:
+        if run.kind == pb.RUN_KIND_AGENT and run.state not in (pb.RUN_STATE_SCHEDULED, pb.RUN_STATE_QUEUED):
+            name, version = agents_of(run)[-1]
+            if version or not run.HasField("start_time"):  # A later start that was aborted never had it.
+                return f"{name}@{version}" if version else name
+    return ""
 
 
 @app.command
@@ -56,12 +74,21 @@ async def search(
     *words: str,
     user_key: UserKey = None,
     all_users: Annotated[bool, Parameter(help="Search every user's sessions.")] = False,
+    calls: Annotated[bool, Parameter(help="Search calls' arguments and results too.", negative="--no-calls")] = True,
     listing: Listing = NEWEST,
 ) -> None:
-    """Find the messages that hold all of these words."""
+    """Find the messages and the calls that hold all of these words."""
+    request = pb.SearchSessionsRequest(
+        query=" ".join(words), user_key=user_key, all_users=all_users, include_calls=calls
+    )
     await listing.show(
-        lambda client: client.search_sessions(" ".join(words), user_key=user_key or "", all_users=all_users),
-        {"SESSION": lambda hit: hit.session_id, "TEXT": lambda hit: hit.snippet},
+        lambda client: client._connection.pages(request, pb.SearchSessionsResponse, "hits"),
+        {
+            "SESSION": lambda hit: hit.session_id,
+            "WHEN": lambda hit: formatting.when(hit.time),
+            "USER": lambda hit: hit.user_key,
+            "TEXT": lambda hit: f"{hit.tool_name}: {hit.snippet}" if hit.tool_name else hit.snippet,
+        },
         empty="Nothing matches."
         + ("" if user_key or all_users else " Sessions with a user key need --user-key or --all-users."),
     )

@@ -9,6 +9,7 @@ from turnwire import v1 as pb
 from turnwire_server.cli.connecting import EMBEDDED, Target, connect
 from turnwire_server.cli.listing import Json
 from turnwire_server.cli.terminal import note, show_json, show_table
+from turnwire_server.util import costs
 from turnwire_server.util.wording import count
 
 Day = Annotated[date | None, Parameter(metavar="YYYY-MM-DD")]
@@ -48,7 +49,15 @@ async def usage(
     subject = by.removesuffix("_version")
     named = [*((row.key or f"(no {subject})", row) for row in report.rows), ("total", report.total)]
     is_rated = bool(report.total.ratings)
-    headings = [subject.upper(), "CALLS", "TOKENS IN", "TOKENS OUT", "USD", *(["RATINGS", "MEAN"] if is_rated else [])]
+    headings = [
+        subject.upper(),
+        "CALLS",
+        "TOKENS IN",
+        "CACHED",
+        "TOKENS OUT",
+        "USD",
+        *(["RATINGS", "MEAN"] if is_rated else []),
+    ]
     show_table(headings, [_cells(name, row) + (_rating_cells(row) if is_rated else []) for name, row in named])
     if unpriced := report.total.unpriced_calls:
         note(f"The cost leaves out {count(unpriced, 'call')} to models with no known price.")
@@ -61,7 +70,10 @@ async def usage(
 
 
 def _cells(name: str, row: pb.UsageRow) -> list[object]:
-    return [name, f"{row.model_calls:,}", f"{row.usage.input_tokens:,}", f"{row.usage.output_tokens:,}", row.cost_usd]
+    counts = (row.model_calls, row.usage.input_tokens, row.usage.cache_read_tokens, row.usage.output_tokens)
+    qualifier = costs.qualifier(row)
+    cost = qualifier if qualifier == "unknown" else f"{qualifier} {row.cost_usd}".strip()
+    return [name, *(f"{each:,}" for each in counts), cost]
 
 
 def _rating_cells(row: pb.UsageRow) -> list[object]:

@@ -252,8 +252,8 @@ async def test_from_a_list_to_the_request_and_on_to_spending_and_health(console,
     await page.get_by_label("Search what was said").fill("DONE <script>")
     await page.keyboard.press("Enter")
     await expect(rows).to_have_count(1)
-    await rows.get_by_role("link").click()
-    await expect(page.locator(".found")).to_contain_text(f"done {MARKUP}")
+    await rows.get_by_role("link").first.click()
+    await expect(page.locator(".message:has(#hit)")).to_contain_text(f"done {MARKUP}")
     await check(page, MARKUP)
 
     await follow(page, "Spending")

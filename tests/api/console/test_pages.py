@@ -40,7 +40,8 @@ async def test_a_bad_address_names_its_cause(web):
     http = (await web()).http
     for address, status, cause in (
         ("runs?state=odd", 400, "state: choose one of"),
-        ("runs?time=9999-12-31", 400, "time: give a day"),
+        ("runs?through=9999-12-31", 400, "through: give a day"),
+        ("runs?from=2026-02-02&through=2026-02-01", 400, "before the first day"),
         ("runs?metadata=x", 400, "key=value"),
         ("runs?page=%00", 400, "page_token"),
         ("runs/%3Cb%3E", 404, "no run '<b>'"),
@@ -148,7 +149,7 @@ async def test_every_page_says_how_a_sub_agents_unknown_call_was_settled(web, mo
         assert "Was unknown refund settled by local" in await words_on(service, f"/console/runs/{run.run_id}")
         for address in (f"/console/runs/{run.run_id}", f"/console/sessions/{run.session_id}"):
             shown = await words_on(service, address)
-            assert "refund unknown, settled" in shown and "Later settled by local: it succeeded" in shown
+            assert "refund succeeded" in shown and "Later settled by local: it succeeded" in shown
 
     model.script = [*[Call("refund", {"order": 8, "note": "odd"})] * 2, "Sorry."]
     await client.ask("And 8?", tools=[refund], session_id=parent.session_id)

@@ -13,7 +13,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from turnwire import v1 as pb
 from turnwire_server.api.http.console import fields
 from turnwire_server.session.waits import REPEAT_CAUSES, may_decide
-from turnwire_server.util import wording
+from turnwire_server.util import costs, wording
 from turnwire_server.util.approval_wording import SAID_SINCE, grounds, has_new_preview
 from turnwire_server.util.wording import visible
 
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 MAX_INDENT = 10
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s"{}\[\],:]+')
 _TONES = {
-    **dict.fromkeys(("completed", "ok", "approved", "done"), "good"),
+    **dict.fromkeys(("completed", "ok", "approved", "done", "succeeded"), "good"),
     **dict.fromkeys(("queued", "ready", "running", "in flight"), "busy"),
     **dict.fromkeys(
         ("awaiting approval", "awaiting result", "awaiting retry", "awaiting the user", "waiting", "unknown"),
         "attention",
     ),
     "in doubt": "attention",
-    "unknown, settled": "plain",
-    **dict.fromkeys(("paused", "aborted", "skipped", "withdrawn", "dead letter, closed"), "plain"),
+    **dict.fromkeys(("paused", "aborted", "skipped", "withdrawn", "scheduled"), "plain"),
+    **dict.fromkeys(("dead letter, closed", "dead letter, retried"), "plain"),
 }
 
 
@@ -61,7 +61,7 @@ def _environment() -> "Environment":
     environment.globals |= {"pb": pb, "word": wording.word, "count": wording.count, "status": status}
     environment.globals |= {"REPEAT_CAUSES": REPEAT_CAUSES, "SAID_SINCE": SAID_SINCE, "may_decide": may_decide}
     environment.filters |= {"settlements": wording.settlements, "still_unknown": wording.still_unknown}
-    environment.filters |= {"grounds": grounds, "has_new_preview": has_new_preview}
+    environment.filters |= {"qualifier": costs.qualifier, "grounds": grounds, "has_new_preview": has_new_preview}
     environment.filters |= {"argument_fields": fields.of_arguments, "form_fields": fields.of_form}
     for each in (dollars, duration, indented, iso_time, run_status, thousands, visible, wording.request_settings):
         environment.filters[each.__name__] = each
@@ -73,7 +73,7 @@ def status(text: str) -> Status:
 
 
 def run_status(run: pb.RunInfo) -> Status:
-    return status(wording.run_state(run))
+    return status("dead letter, retried" if run.retried_as_run_id else wording.run_state(run))
 
 
 def thousands(number: int) -> str:

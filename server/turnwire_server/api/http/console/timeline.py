@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import DELEGATE
 from turnwire_server.session.call_messages import settled_by
@@ -17,6 +19,7 @@ from turnwire_server.util.wording import attachment, count, real_outcome, settle
 
 MAX_CHARACTERS = 20_000
 """Of one text on a timeline. The CLI and the SDK give the rest."""
+_OUTCOMES = {pb.TOOL_STATUS_OK: "succeeded", pb.TOOL_STATUS_ERROR: "failed"}
 _ANSWERS = {pb.TOOL_STATUS_OK: "Answered", pb.TOOL_STATUS_ERROR: "Declined"}
 
 
@@ -35,6 +38,8 @@ class Entry:
     sequence: int = field(default=0, kw_only=True)
     step: int = field(default=0, kw_only=True)
     milliseconds: int | None = field(default=None, kw_only=True)
+    is_hit: bool = field(default=False, kw_only=True)
+    """It shows the event that a search found."""
 
 
 @dataclass
@@ -69,9 +74,12 @@ class ToolCall(Entry):
     result: list[Part] = field(default_factory=list)
     settlement: str = ""
     """If it ended unknown: who has said what really happened."""
+    outcome: str = ""
+    """What that was: "succeeded", "failed" or "in doubt"."""
     late_result: list[Part] = field(default_factory=list)
     child_run_id: str = ""
     dispatched_at: int | None = None
+    has_ended: bool = False
 
 
 @dataclass
@@ -82,13 +90,18 @@ class Notice(Entry):
     text: str
     tone: str = "plain"
     run_id: str = ""
-    """Set at the end of a run."""
+    """Set at the end of a run, and for a later start."""
+    time: Timestamp | None = None
+    """Ends the sentence."""
+    quote: str = ""
 
 
 class Timeline:
     """Collects entries from events in order. It may begin anywhere in a session."""
 
-    def __init__(self) -> None:
+    def __init__(self, hit: int = 0) -> None:
+        """`hit` is the sequence of an event that a search found. Its message is not cut."""
+        self._hit = hit
         self.entries: list[Entry] = []
         self.step = 0
         self.sequence = 0
@@ -104,9 +117,10 @@ class Timeline:
         wait = self._pending.add(event) or opened_by(event)
         if kind == "step_started":
             self.step = event.step_started.number
-        if call := self._calls.get(event.message_added.late_result.call_id):
-            call.late_result = parts(late_result_of(event.message_added).content)
+        is_hit = event.sequence == self._hit
+        self.take_late_result(event.message_added)
         if entry := self._new_entry(kind, event):
+            entry.is_hit = is_hit
             entry.sequence = event.sequence
             entry.step = self.step
             self.entries.append(entry)
@@ -116,30 +130,48 @@ class Timeline:
         elif wait and wait.is_question:
             self._add_question(wait, event)
         elif call := self._calls.get(wait.request.call_id if wait else _call_named(event)):
+            call.is_hit |= is_hit
             self._update(call, kind, event)
+
+    def take_late_result(self, message: pb.Message) -> None:
+        """A later run of the session may be the one that logs it."""
+        if call := self._calls.get(message.late_result.call_id):
+            call.late_result = parts(late_result_of(message).content)
+
+    def has_open_call(self, through: int) -> bool:
+        return any(call.sequence <= through and not call.has_ended for call in self._calls.values())
+
+    def cut(self, through: int) -> None:
+        """Drops the entries after an event. Earlier calls keep what later events said of them."""
+        self.entries = [entry for entry in self.entries if entry.sequence <= through]
+        self.sequence = min(self.sequence, through)
 
     def settle(self, settlements: Iterable[pb.Settlement]) -> None:
         """Takes a receipt's settlements too, since a sub-agent's call is settled in its parent's log."""
         for each in settlements:
             if (call := self._calls.get(each.call_id)) and call.status == "unknown":
-                call.settlement = f"Later {settled(each)}"
+                call.settlement = f"Its outcome was unknown. Later {settled(each)}"
+                call.outcome = "in doubt" if each.in_doubt else _OUTCOMES.get(each.status, "unknown")
+                call.late_result = call.late_result or parts([pb.Block(text=each.text)])
 
     def _new_entry(self, kind: str, event: pb.Event) -> Entry | None:
+        limit = None if event.sequence == self._hit else MAX_CHARACTERS
         match kind:
-            case "message_added" if content := parts(event.message_added.content):
+            case "message_added" if content := parts(event.message_added.content, limit):
                 return MessageEntry(word(pb.Role, event.message_added.role), event.message_added.label, content)
             case "model_call_started":
                 self._model_call = ModelCall(event.model_call_started)
                 return self._model_call
             case "tool_started":
                 started = event.tool_started
-                call = ToolCall(started.tool_name, started.intent, _clipped(started.arguments_json))
+                call = ToolCall(started.tool_name, _clipped(started.intent), _clipped(started.arguments_json))
                 self._calls[started.call_id] = call
                 return call
             case "call_unknown" if event.call_unknown.child_run_id:
                 lost = event.call_unknown
-                call = ToolCall(lost.tool_name, lost.intent, _clipped(lost.arguments_json), "unknown")
+                call = ToolCall(lost.tool_name, _clipped(lost.intent), _clipped(lost.arguments_json), "unknown")
                 call.child_run_id = lost.child_run_id
+                call.has_ended = True
                 self._calls[lost.call_id] = call
                 return call
             case "approval_requested" if event.approval_requested.child_run_id:
@@ -194,6 +226,7 @@ class Timeline:
                 call.gates.append(with_reason(f"Resolved by {by}", real_outcome(event.tool_returned.status)))
             case "tool_ended":
                 ended = event.tool_ended
+                call.has_ended = True
                 call.status = "in doubt" if ended.result.in_doubt else word(pb.ToolStatus, ended.result.status)
                 if ended.result.in_doubt:
                     call.gates.append("It failed, and may have taken effect first")
@@ -217,6 +250,12 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
     match kind:
         case "run_queued":
             return Notice("Queued behind another run of this session.")
+        case "run_scheduled":
+            return Notice("A later start was stored, due", run_id=event.run_id, time=event.run_scheduled.start_time)
+        case "handed_off":
+            handed = event.handed_off
+            text = f"{handed.from_agent or 'The inline agent'} handed off to {handed.to_agent}@{handed.to_version}"
+            return Notice(text, "busy", quote=_clipped(handed.note))
         case "step_started" if event.step_started.name:
             return Notice(f"Step {event.step_started.name}")
         case "input_queued":

@@ -1,4 +1,4 @@
-"""Health: hosts, MCP servers, resting keys, webhooks and kill switches."""
+"""Health: models, hosts, MCP servers, resting keys, webhooks and kill switches."""
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.console.visit import Page, Visit
@@ -9,6 +9,7 @@ async def health(visit: Visit) -> Page:
     report: pb.GetHealthResponse = await visit.call(pb.GetHealthRequest())
     webhooks = (await visit.call(pb.ListWebhooksRequest())).webhooks
     amiss = {
+        ("model", "failing"): len(report.failing_models),
         ("toolset", "with no host"): len(report.unserved_toolsets),
         ("MCP server", "failing"): sum(bool(server.error) for server in report.mcp_servers),
         ("key", "resting"): len(report.resting_keys),
@@ -16,6 +17,10 @@ async def health(visit: Visit) -> Page:
         ("tool pattern", "switched off"): len(report.kill_switches),
     }
     problems = [f"{count(number, noun)} {how}" for (noun, how), number in amiss.items() if number]
+    if report.last_reload_failed:
+        problems.append("The last reload of the config failed")
+    if report.scheduler_unavailable:
+        problems.append("Temporal cannot be reached")
     if report.hold_reason:
         problems.insert(0, f"Runs are held, because {report.hold_reason}")
     return Page("health.html", {"report": report, "webhooks": webhooks, "problems": problems})

@@ -8,7 +8,7 @@ from turnwire_server.api.http.console.timeline import Timeline, parts
 from turnwire_server.api.http.console.visit import PAGE_SIZE, Page, Visit
 from turnwire_server.session.asides import is_aside
 from turnwire_server.util.errors import invalid
-from turnwire_server.util.wording import word
+from turnwire_server.util.wording import still_unknown, word
 
 STEPS_SHOWN = 100
 PERIODS = {"hour": timedelta(hours=1), "day": timedelta(days=1), "week": timedelta(weeks=1)}
@@ -18,13 +18,27 @@ STOP_REASONS = {
     "any failure": [reason for reason in pb.StopReason.values()[1:] if reason not in _MEANT_TO_STOP],
     **{word(pb.StopReason, reason): [reason] for reason in pb.StopReason.values()[1:]},
 }
-_FILTERS = ("time", "state", "stop", "agent", "user", "metadata", "session")
+_FILTERS = ("time", "from", "through", "state", "stop", "rated", "agent", "user", "metadata", "session")
 
 
 async def run_list(visit: Visit) -> Page:
-    values = {"listed": await visit.call(_chosen_runs(visit)), "states": STATES, "stop_reasons": STOP_REASONS}
-    agents = await visit.call_if_allowed(pb.ListAgentsRequest())
-    return Page("runs.html", values | {"agents": agents, "is_filtered": any(map(visit.text, _FILTERS))})
+    request = _chosen_runs(visit)
+    # A run may wait for days before it fails, so a question about endings goes by when they came.
+    by_end = bool(request.stop_reasons) or request.state in (pb.RUN_STATE_ENDED, pb.RUN_STATE_DEAD_LETTER)
+    since, before = _chosen_time(visit)
+    if since:
+        (request.ended_since_time if by_end else request.since_time).FromDatetime(since)
+    if before:
+        (request.ended_before_time if by_end else request.before_time).FromDatetime(before)
+    values = {
+        "listed": await visit.call(request),
+        "agents": await visit.call_if_allowed(pb.ListAgentsRequest()),
+        "states": STATES,
+        "stop_reasons": STOP_REASONS,
+        "by_end": by_end,
+        "is_filtered": any(map(visit.text, _FILTERS)),
+    }
+    return Page("runs.html", values)
 
 
 def _chosen_runs(visit: Visit) -> pb.ListRunsRequest:
@@ -32,6 +46,7 @@ def _chosen_runs(visit: Visit) -> pb.ListRunsRequest:
         session_id=visit.text("session"),
         name=visit.text("agent") or None,
         user_key=visit.text("user") or None,
+        rated=visit.choice("rated", ("up", "down")),
         page_size=PAGE_SIZE,
         page_token=visit.text("page"),
     )
@@ -42,16 +57,27 @@ def _chosen_runs(visit: Visit) -> pb.ListRunsRequest:
         if not equals:
             raise invalid("metadata", "write it as key=value")
         request.metadata[key] = value
-    if (period := visit.text("time")) in PERIODS:
-        request.since_time.FromDatetime(datetime.now(UTC) - PERIODS[period])
-    elif period:
-        try:
-            midnight = datetime.combine(date.fromisoformat(period), time(), UTC)
-            request.since_time.FromDatetime(midnight)
-            request.before_time.FromDatetime(midnight + timedelta(days=1))
-        except (ValueError, OverflowError):
-            raise invalid("time", f"give a day as YYYY-MM-DD, or one of: {', '.join(PERIODS)}") from None
     return request
+
+
+def _chosen_time(visit: Visit) -> tuple[datetime | None, datetime | None]:
+    """Days take the place of a period."""
+    period = visit.choice("time", PERIODS)
+    since, before = _midnight(visit, "from", 0), _midnight(visit, "through", 1)
+    if since and before and since >= before:
+        raise invalid("through", "it is before the first day")
+    if period and not (since or before):
+        since = datetime.now(UTC) - PERIODS[period]
+    return since, before
+
+
+def _midnight(visit: Visit, name: str, days_later: int) -> datetime | None:
+    if not (day := visit.text(name)):
+        return None
+    try:
+        return datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days_later)
+    except (ValueError, OverflowError):
+        raise invalid(name, "give a day as YYYY-MM-DD") from None
 
 
 async def run(visit: Visit) -> Page:
@@ -64,9 +90,11 @@ async def run(visit: Visit) -> Page:
     async def take(frame: pb.WatchResponse) -> bool:
         nonlocal has_ended
         for event in frame.events:
-            if event.run_id == info.run_id or (not has_ended and is_aside(event.message_added)):
+            if has_ended:
+                timeline.take_late_result(event.message_added)
+            elif event.run_id == info.run_id or is_aside(event.message_added):
                 timeline.add(event)
-                has_ended |= event.HasField("run_ended")
+                has_ended = event.HasField("run_ended")
         # What follows the end is about other runs, but for the late results of unknown calls.
         return has_ended and not info.receipt.tools.unknown
 
@@ -82,6 +110,8 @@ async def run(visit: Visit) -> Page:
         "run": info,
         "timeline": timeline,
         "is_live": not has_ended,
+        # What settles either may be in another session's log, or in none.
+        "awaits_person": bool(still_unknown(info.receipt)) or info.state == pb.RUN_STATE_DEAD_LETTER,
         "entries": [entry for entry in timeline.entries if first <= max(entry.step, 1) <= max(last, 1)],
         "steps": range(first, last + 1),
         "pending": await Waiting.read(visit, info.session_id),
@@ -93,10 +123,11 @@ async def run(visit: Visit) -> Page:
 async def model_request(visit: Visit) -> Page:
     request = pb.ModelRequest()
     run_id = visit.path["run_id"]
-    asking = pb.GetModelRequestRequest(run_id=run_id, step=visit.number("step", 1))
+    asking = pb.GetModelRequestRequest(run_id=run_id, step=visit.number("step", 1), model_call=visit.number("call", 0))
 
     async def take(frame: pb.GetModelRequestResponse) -> None:
         request.MergeFrom(frame.request)
 
     await visit.stream(asking, take)
-    return Page("request.html", {"request": request, "run_id": run_id, "parts": parts})
+    values = {"request": request, "run_id": run_id, "parts": parts, "last_step_shown": request.step + STEPS_SHOWN - 1}
+    return Page("request.html", values)

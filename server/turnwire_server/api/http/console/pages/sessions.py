@@ -3,6 +3,7 @@
 from typing import Any
 
 from turnwire import v1 as pb
+from turnwire_server.api.http.console.marking import Marker
 from turnwire_server.api.http.console.pages.agents import all_agents
 from turnwire_server.api.http.console.pages.inbox import Waiting
 from turnwire_server.api.http.console.timeline import Timeline
@@ -18,13 +19,15 @@ async def session_list(visit: Visit) -> Page:
     if query := visit.text("q"):
         search = pb.SearchSessionsRequest(query=query, user_key=user_key, page_size=PAGE_SIZE, page_token=token)
         search.all_users = not user_key and visit.caller.user_key is None
-        return Page("sessions.html", {"listed": await visit.call(search)})
+        search.include_calls = visit.caller.user_key is None
+        return Page("sessions.html", {"listed": await visit.call(search), "marker": Marker(query)})
     listing = pb.ListSessionsRequest(user_key=user_key or None, page_size=PAGE_SIZE, page_token=token)
     return Page("sessions.html", {"listed": await visit.call(listing)})
 
 
 async def session(visit: Visit) -> Page:
-    return Page("session.html", await _conversation(visit, visit.path["session_id"]))
+    conversation = await _conversation(visit, visit.path["session_id"])
+    return Page("session.html", conversation | {"marker": Marker(visit.text("q"))})
 
 
 async def chat(visit: Visit) -> Page:
@@ -41,19 +44,20 @@ async def chat(visit: Visit) -> Page:
 
 
 async def _conversation(visit: Visit, session_id: str) -> dict[str, Any]:
-    """The latest events are shown, unless the address names the last one to show."""
+    """The latest events are shown, unless the address names the last one to show, or a search's hit."""
     found: pb.Session = (await visit.call(pb.GetSessionRequest(session_id=session_id))).session
-    last = min(visit.number("through", found.last_sequence), found.last_sequence)
+    hit = visit.number("hit", 0)
+    last = min(visit.number("through", hit + EVENTS_SHOWN // 3 if hit else found.last_sequence), found.last_sequence)
     after = max(0, last - EVENTS_SHOWN)
-    timeline = Timeline()
+    timeline = Timeline(hit)
 
     async def take(frame: pb.WatchResponse) -> bool:
         for event in frame.events:
-            if event.sequence <= last:
-                timeline.add(event)
-        return timeline.sequence >= last
+            timeline.add(event)
+        return timeline.sequence >= last and not timeline.has_open_call(last)
 
     await visit.stream(pb.WatchRequest(session_id=session_id, after_sequence=after, stop_at_end=True), take)
+    timeline.cut(last)
     runs = (await visit.call(pb.ListRunsRequest(session_id=session_id, page_size=PAGE_SIZE))).runs
     timeline.settle(each for run in runs for each in run.receipt.settlements)
     return {

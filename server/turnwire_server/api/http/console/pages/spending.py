@@ -1,5 +1,6 @@
-"""Spending: a chart by day, and a table by day, model, agent or user."""
+"""Spending: a chart by day, and a table by day, model, agent, version or user."""
 
+from collections import defaultdict
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
@@ -17,6 +18,7 @@ class Day(NamedTuple):
 
     date: date
     cost: Decimal
+    row: pb.UsageRow
 
 
 async def spending(visit: Visit) -> Page:
@@ -27,13 +29,14 @@ async def spending(visit: Visit) -> Page:
     request = pb.GetUsageRequest(first_day=dates[0].isoformat(), last_day=today.isoformat(), page_size=length)
     daily: pb.GetUsageResponse = await visit.call(request)
     request.MergeFrom(pb.GetUsageRequest(group_by=GROUPINGS[by], page_size=PAGE_SIZE, page_token=visit.text("page")))
-    costs = {row.key: Decimal(row.cost_usd) for row in daily.rows}
-    days = [Day(each, costs.get(each.isoformat(), Decimal())) for each in dates]
+    rows = defaultdict(pb.UsageRow, {row.key: row for row in daily.rows})
+    days = [Day(each, Decimal(rows[str(each)].cost_usd or 0), rows[str(each)]) for each in dates]
     quota = Decimal(daily.daily_quota_usd or 0)
     greatest = max(day.cost for day in days)
     values = {
         "days": days,
         "quota": quota,
+        "used": days[-1].cost + Decimal(days[-1].row.unreported_cost_usd or 0),
         # A quota far above all spending would flatten the bars.
         "top": (max(greatest, quota) if quota <= 3 * greatest else greatest) or Decimal(1),
         "report": await visit.call(request),
