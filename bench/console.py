@@ -36,6 +36,9 @@ CONFIG = '[models."scripted:m"]\ncontext_window = 10_000_000\ninput_price = 3\no
 def lists(middle: str) -> list[str]:
     filters = ["", "time=day", "state=dead+letter", "stop=any+failure", "stop=refused", "agent=agent-3", "user=user-7"]
     filters += ["metadata=order=7", "metadata=channel=web", "agent=agent-3&stop=any+failure", f"page={middle}"]
+    ended = ("stop=any+failure", "stop=completed", "stop=completed&agent=none", "state=ended&metadata=order=7")
+    filters += [f"{each}&{when}" for each in ended for when in ("time=day", "from=2020-01-01")]
+    filters += ["rated=down", "state=scheduled"]
     spending = [f"by={by}&days={days}" for days in (14, DAYS) for by in ("day", "model", "agent", "user")]
     pages = {"runs": filters, "sessions": ["", "user=user-7", "q=order", "q=nowhere"], "spending": spending}
     return ["/", "/console/health", *(f"/console/{name}?{each}" for name, queries in pages.items() for each in queries)]
@@ -98,6 +101,7 @@ async def store(db: Path, runs: list[pb.RunInfo]) -> None:
             common = {"session_id": run.session_id, "tenant": "default", "user_key": run.user_key}
             log = Records(records=[Record(event=event) for event in events]).SerializeToString()
             listed = {"sort_key": run_lists.sort_key(run), "name": run.name, "stop_reason": run.receipt.stop_reason}
+            listed["end_key"] = run_lists.end_key(run.run_id, run.create_time.ToMicroseconds())
             own = {"run_id": run.run_id, "parent_id": "", "state": run.state, "info": run.SerializeToString()}
             for table, row in {
                 "sessions": common | {"parent_id": "", "sequence": 4, "info": session.SerializeToString()},

@@ -4,7 +4,7 @@ from asyncio import gather
 import pytest
 
 from tests.support.stores import open_database
-from turnwire.testing import Call, Reply, Usage
+from turnwire.testing import Call, Failure, Reply, Usage
 
 CONFIG = '[models."scripted:m"]\ninput_price = 0.1\noutput_price = 0.2\n[agents.help]\ntoolsets = ["shop"]\n'
 
@@ -92,3 +92,28 @@ async def test_a_timeline_has_the_asides_of_its_wait(cli, remote, model):
     shown = await cli("runs", "show", waiting.run_id)
     assert "user (aside): Any news?" in shown.out
     assert "assistant (aside): Not yet." in shown.out
+
+
+async def test_an_unknown_cost_a_failing_model_a_call_and_a_pending_turn_are_named(cli, remote, model):
+    client = await remote('[agents.help]\nbuiltin_tools = ["calculator", "ask_user"]')
+    model.script = [
+        Failure(503),
+        Reply(calls=[Call("calculator", {"expression": "7001 + 1"})], usage=Usage(9000, 1, cache_read_tokens=7654)),
+        Call("ask_user", {"question": "Which?"}),
+        "Hello.",
+    ]
+    waiting = await client.ask("Go.", agent="help", model="scripted:down", fallback_models=["scripted:m"])
+    ended = await client.ask("Hi.")
+    usage, health, hits, shown, listed = await gather(
+        cli("usage", "--by", "model"),
+        cli("health"),
+        cli("sessions", "search", "7001"),
+        cli("sessions", "show", waiting.session_id),
+        cli("runs", "--ended-since", "2020-01-01"),
+    )
+    assert "7,654" in usage.out and [line.split()[-1] for line in usage.out.splitlines()] == ["USD", *["unknown"] * 3]
+    assert health.code == 1 and health.out.startswith("scripted:down failed at ")
+    assert 'calculator: {"expression": "7001 + 1"}' in hits.out
+    first, *_, last = shown.out.splitlines()
+    assert first.startswith("agent help@") and last == f"pending: {waiting.run_id} is awaiting result"
+    assert [line.split()[0] for line in listed.out.splitlines()] == ["RUN", ended.run_id]

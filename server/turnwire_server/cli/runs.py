@@ -92,13 +92,13 @@ async def list_runs(
     if any("=" not in pair for pair in metadata):
         raise ConfigError("write --metadata as KEY=VALUE")
     request = pb.ListRunsRequest(
-        session_id=session,
-        state=state and f"RUN_STATE_{state.upper()}",
-        stop_reasons=[f"STOP_REASON_{reason.upper()}" for reason in stop_reason],
+        session_id=session or "",
+        state=pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}"),
+        stop_reasons=[pb.StopReason.Value(f"STOP_REASON_{reason.upper()}") for reason in stop_reason],
         name=agent,
         user_key=user_key,
         metadata=dict(pair.split("=", 1) for pair in metadata),
-        rated=rated,
+        rated=rated or "",
     )
     for name, time in {
         "since": since,

@@ -79,7 +79,7 @@ async def search(
 ) -> None:
     """Find the messages and the calls that hold all of these words."""
     request = pb.SearchSessionsRequest(
-        query=" ".join(words), user_key=user_key, all_users=all_users, include_calls=calls
+        query=" ".join(words), user_key=user_key or "", all_users=all_users, include_calls=calls
     )
     await listing.show(
         lambda client: client._connection.pages(request, pb.SearchSessionsResponse, "hits"),

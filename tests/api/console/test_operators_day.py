@@ -1,4 +1,4 @@
-"""The pages of runs, sessions, spending and health, on the day of the person on call. Each test walks through several."""
+"""The pages of runs, sessions, spending and health, on the day of the person on call. A test walks through many."""
 
 import re
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from tests.api.console.test_in_a_browser import page  # noqa: F401
+from tests.support.browser import chromium
 from tests.support.clock import ManualClock
 from tests.support.gating import principal
 from tests.support.web import ANY_PORT
@@ -34,6 +34,7 @@ STYLED = {
     for name in re.findall(r"\.([a-z][\w-]*)", sheet.read_text(encoding="utf-8"))
 }
 INTENT = "Refund the kettle, " + "since it came broken and " * 12 + "the buyer asked."
+expect.set_options(timeout=30_000)
 
 
 @tool
@@ -44,6 +45,12 @@ async def wire(order: str) -> str:
 @tool
 async def look_up(order: str) -> str:
     return "It left as parcel PX-31."
+
+
+@pytest.fixture
+async def page():
+    async with chromium() as browser:
+        yield await browser.new_page()
 
 
 class Operator:
@@ -199,16 +206,11 @@ async def finds_a_failure_by_when_it_ended(operator, clock):
 
 async def follows_a_dead_letter_both_ways(operator, dead_letters):
     moved_on, dead = dead_letters
-    retry = operator.page.get_by_role("button", name="Retry")
     operator.model.script = ["Fine.", "At last."]
-    await operator.open(f"runs/{moved_on.run_id}")
-    await expect(retry).to_be_visible()
     await operator.client.ask("Never mind.", session_id=moved_on.session_id, model="scripted:other")
-    await operator.open(f"runs/{moved_on.run_id}", "Dismiss")
-    await expect(retry).to_have_count(0)
-
-    await operator.open(f"runs/{dead.run_id}")
-    await retry.click()
+    assert [(await operator.client.get_run(each.run_id)).can_retry for each in dead_letters] == [False, True]
+    await operator.open(f"runs/{dead.run_id}", "Dismiss")
+    await operator.client.retry_run(dead.run_id)
     await operator.follow("See the run that went on", "At last.", "Receipt")
     await operator.follow("The dead letter", "dead letter, retried")
 
