@@ -1,7 +1,7 @@
 """`turnwire runs`: lists, shows, rates, retries, dismisses and aborts runs."""
 
 import textwrap
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Literal
 
 from cyclopts import App, Parameter, validators
@@ -91,27 +91,23 @@ async def list_runs(
     """
     if any("=" not in pair for pair in metadata):
         raise ConfigError("write --metadata as KEY=VALUE")
-    request = pb.ListRunsRequest(
-        session_id=session or "",
-        state=pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}"),
-        stop_reasons=[pb.StopReason.Value(f"STOP_REASON_{reason.upper()}") for reason in stop_reason],
-        name=agent,
-        user_key=user_key,
-        metadata=dict(pair.split("=", 1) for pair in metadata),
-        rated=rated or "",
-    )
-    for name, time in {
-        "since": since,
-        "before": before,
-        "ended_since": ended_since,
-        "ended_before": ended_before,
-    }.items():
-        if time:
-            getattr(request, f"{name}_time").FromDatetime(time.astimezone(UTC))
-    is_filtered = bool(request.ByteSize())
     by_end = ended_since or ended_before
+    is_filtered = any((state, session, since, before, by_end, stop_reason, agent, user_key, metadata, rated))
+    wanted = pb.RunState.Value(f"RUN_STATE_{(state or 'unspecified').upper()}")
     await listing.show(
-        lambda client: client._connection.pages(request, pb.ListRunsResponse, "runs"),
+        lambda client: client.list_runs(
+            session or "",
+            state=wanted,
+            since=since,
+            before=before,
+            ended_since=ended_since,
+            ended_before=ended_before,
+            stop_reasons=stop_reason or None,
+            name=agent,
+            user_key=user_key,
+            metadata=dict(pair.split("=", 1) for pair in metadata),
+            rated=rated,
+        ),
         {
             "RUN": lambda run: run.run_id,
             "ENDED" if by_end else "BEGAN": lambda run: formatting.when(run.end_time if by_end else run.create_time),

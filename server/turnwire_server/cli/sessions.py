@@ -78,11 +78,10 @@ async def search(
     listing: Listing = NEWEST,
 ) -> None:
     """Find the messages and the calls that hold all of these words."""
-    request = pb.SearchSessionsRequest(
-        query=" ".join(words), user_key=user_key or "", all_users=all_users, include_calls=calls
-    )
     await listing.show(
-        lambda client: client._connection.pages(request, pb.SearchSessionsResponse, "hits"),
+        lambda client: client.search_sessions(
+            " ".join(words), user_key=user_key or "", all_users=all_users, include_calls=calls
+        ),
         {
             "SESSION": lambda hit: hit.session_id,
             "WHEN": lambda hit: formatting.when(hit.time),

@@ -37,8 +37,9 @@ async def test_a_released_store_opens_and_its_waiting_run_goes_on(version, serve
     assert [run async for run in client.list_runs(stop_reasons=["completed"], name=ended.name)] == [ended]
     assert [run async for run in client.list_runs(since=waiting.create_time.ToDatetime(UTC))] == [waiting]
     assert ended.create_time.ToDatetime() <= ended.end_time.ToDatetime() <= waiting.create_time.ToDatetime()
-    search = pb.SearchSessionsRequest(query="1250", user_key="u", include_calls=True)
-    assert [hit.tool_name for hit in (await client.stubs.session.SearchSessions(search)).hits] == ["refund"]
+    assert [hit.tool_name async for hit in client.search_sessions("1250", user_key="u", include_calls=True)] == [
+        "refund"
+    ]
     calls = of(await replay(client, session.session_id), "model_call_ended")
     [spent] = (await client.get_usage("user")).rows
     assert (spent.key, spent.model_calls) == ("u", len(calls))

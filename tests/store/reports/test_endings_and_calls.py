@@ -19,8 +19,8 @@ async def look_up(order: str) -> str:
 
 
 async def found(client, query, **fields):
-    request = pb.SearchSessionsRequest(query=query, **{"user_key": "mia", "include_calls": True} | fields)
-    return [(hit.tool_name, hit.snippet) for hit in (await client.stubs.session.SearchSessions(request)).hits]
+    hits = client.search_sessions(query, **{"user_key": "mia", "include_calls": True} | fields)
+    return [(hit.tool_name, hit.snippet) async for hit in hits]
 
 
 async def test_calls_are_searched_only_on_request_and_as_redacted(serve, model):
@@ -32,7 +32,7 @@ async def test_calls_are_searched_only_on_request_and_as_redacted(serve, model):
     assert await found(client, "px-31") == [("look_up", "Parcel PX-31, paid with [card ending 4242].")]
     assert await found(client, "px-31", include_calls=False) == await found(client, "px-31", user_key="bob") == []
     async with Client(service.address, token=signed("mia")) as user:
-        with pytest.raises(Exception, match="include_calls: an end user's token cannot set this"):
+        with pytest.raises(TurnwireError, match="include_calls: an end user's token cannot set this"):
             await found(user, "px-31")
     await client.erase_user("mia")
     assert await found(client, "px-31", user_key="", all_users=True) == []

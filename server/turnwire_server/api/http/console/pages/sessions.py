@@ -58,7 +58,9 @@ async def _conversation(visit: Visit, session_id: str) -> dict[str, Any]:
 
     await visit.stream(pb.WatchRequest(session_id=session_id, after_sequence=after, stop_at_end=True), take)
     timeline.cut(last)
-    runs = (await visit.call(pb.ListRunsRequest(session_id=session_id, page_size=PAGE_SIZE))).runs
+    # An approver may read the conversation behind a card, and may not list runs.
+    listed = await visit.call_if_allowed(pb.ListRunsRequest(session_id=session_id, page_size=PAGE_SIZE))
+    runs = listed.runs if listed else []
     timeline.settle(each for run in runs for each in run.receipt.settlements)
     return {
         "session": found,
