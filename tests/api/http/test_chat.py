@@ -287,7 +287,7 @@ async def test_a_message_that_is_sent_again_runs_once_unless_it_failed(web, mode
     both = await asyncio.gather(*(http.post(CHAT, json=chat(user("two", "u2"))) for _ in range(2)))
     assert list(map(said, both)) == ["B", "B"]
     assert [each.text for each in model.requests[-1].messages] == ["one", "A", "two"]
-    assert (await http.get(f"{CHAT}/shop%2F1/stream")).status_code == 204
+    assert said(await http.get(f"{CHAT}/shop%2F1/stream")) == "B"  # What was sent may never have arrived.
 
 
 @pytest.mark.parametrize("path", [CHAT, AG_UI])

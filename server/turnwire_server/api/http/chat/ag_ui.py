@@ -61,6 +61,8 @@ class RunInput(ag.RunAgentInput):
                 content = _blocks(message.error or message.content, f"messages.{index}.content")
                 failed = bool(message.error)
                 request.results.append(pb.ResolveCall(call_id=message.tool_call_id, content=content, is_error=failed))
+        if self.messages and self.messages[-1].role == "assistant":
+            request.newest_text = self.messages[-1].content or ""
         for index, entry in enumerate(self.resume or ()):
             if entry.status == "cancelled":
                 request.dismissed_approval_ids.append(entry.interrupt_id)
@@ -127,6 +129,7 @@ class AgUiEventWriter(EventWriter):
         self._assistant: ag.AssistantMessage | None = None
         """The message that takes the current step's text and calls."""
         self._open_text: ag.AssistantMessage | ag.ReasoningMessage | None = None
+        self._call_facts: dict[str, dict[str, Any]] = {}
 
     def begin(self, run_id: str) -> None:
         """What the client shows after its last call may be half of a reply, and will be sent again."""
@@ -139,6 +142,12 @@ class AgUiEventWriter(EventWriter):
             elif message.role != "tool":
                 self._step.append(message)
         self._drop_step()
+
+    def describe_reply(self, **facts: Any) -> None:
+        """Not shown: a run is many messages here, and its outcome says how it ended."""
+
+    def describe_call(self, call_id: str, **facts: Any) -> None:
+        self._call_facts.setdefault(call_id, {}).update(facts)
 
     def begin_step(self) -> None:
         self._step = []
@@ -189,7 +198,7 @@ class AgUiEventWriter(EventWriter):
     def result(self, call_id: str, text: str, *, failed: bool) -> None:
         if not any(message.role == "tool" and message.tool_call_id == call_id for message in self._messages):
             fields: dict[str, Any] = {"role": "tool", "tool_call_id": call_id, "content": text}
-            fields["metadata"] = {"isError": True} if failed else None
+            fields["metadata"] = self._call_facts.get(call_id, {}) | ({"isError": True} if failed else {}) or None
             message = ag.ToolMessage(id=new_id(self._run_id), **fields)
             self._keep(message)
             self._add(ag.ToolCallResultEvent(message_id=message.id, **fields))

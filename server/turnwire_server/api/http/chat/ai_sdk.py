@@ -59,6 +59,8 @@ def read_request(data: bytes, *, may_decide: bool) -> ChatRequest:
     body = parse(_Body, data)
     path = f"messages.{len(body.messages) - 1}"
     last = parse(_Message, body.messages[-1], path)
+    if last.role == "assistant" and body.trigger == "regenerate-message":
+        return ChatRequest(body.id, after_reply_id=last.id)
     if last.role == "assistant":
         return _answers(body.id, last.parts)
     request = ChatRequest(body.id, last.id, again="always" if body.trigger == "regenerate-message" else "if_failed")
@@ -139,6 +141,12 @@ class AiSdkEventWriter(EventWriter):
         # With the same id each time, a replay replaces the message that was cut short.
         self.add("start", messageId=run_id)
 
+    def describe_reply(self, **facts: Any) -> None:
+        self.add("message-metadata", messageMetadata=facts)
+
+    def describe_call(self, call_id: str, **facts: Any) -> None:
+        self.describe_reply(calls={call_id: facts})  # The page merges them.
+
     def begin_step(self) -> None:
         self._end_step()
         self._in_step = True
@@ -159,7 +167,7 @@ class AiSdkEventWriter(EventWriter):
             self._open_text = None
 
     def source(self, source: CitedPage) -> None:
-        self.add_line(compact_json(source.as_ui_part()))
+        self.add("source-url", sourceId=source.id, url=source.url, **({"title": source.title} if source.title else {}))
 
     def arguments(self, call_id: str, tool_name: str, more: str) -> None:
         if call_id not in self._streaming_calls:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.sources import CitedPage
@@ -13,6 +13,15 @@ from turnwire_server.util.wording import short_name
 
 TextKind = Literal["reasoning", "text"]
 MAX_SAFE_INTEGER = 2**53 - 1
+
+
+class ShownCall(NamedTuple):
+    """A call as a page has it."""
+
+    call: pb.ToolStarted
+    text: str | None = None
+    """Its result, once it has one."""
+    failed: bool = False
 
 
 class EventWriter(ABC):
@@ -37,8 +46,26 @@ class EventWriter(ABC):
         self.fail(error.reason, str(error))
         return self.take()
 
+    def cut_off_calls(self, calls: Sequence[ShownCall]) -> None:
+        """Show again, as a step of their own, effects whose replies an edit or a regeneration took away."""
+        if calls:
+            self.begin_step()
+        for call, text, failed in calls:
+            self.describe_call(call.call_id, isCutOff=True)
+            self.call(call)
+            if text is not None:
+                self.result(call.call_id, text, failed=failed)
+
     @abstractmethod
     def begin(self, run_id: str) -> None: ...
+
+    @abstractmethod
+    def describe_reply(self, **facts: Any) -> None:
+        """Add to the reply's metadata, which has what the protocol has no word for."""
+
+    @abstractmethod
+    def describe_call(self, call_id: str, **facts: Any) -> None:
+        """The same for one call, before its result."""
 
     @abstractmethod
     def begin_step(self) -> None:

@@ -16,8 +16,8 @@ class Position(NamedTuple):
 
     after_sequence: int
     run_id: str
-    aside_session_id: str = ""
-    """For an aside, the session that has its events."""
+    other_session_id: str = ""
+    """The session that has its events, if that is an aside's, or one that the chat was forked from."""
 
 
 @dataclass
@@ -27,7 +27,16 @@ class RunOutline:
     start: Position
     stop_reason: pb.StopReason.ValueType | None = None
     """None while it is live."""
-    has_waited: bool = False
+
+
+class Fork(NamedTuple):
+    """How a session began as a copy of another."""
+
+    original_id: str
+    sequence: int
+    """Its own events come after this."""
+    kept_messages: int
+    """How many of the user's messages it copied, not counting asides."""
 
 
 class UserMessage(NamedTuple):
@@ -45,13 +54,29 @@ class UserMessage(NamedTuple):
         return len(content) == len(self.content) and all(same)
 
 
+@dataclass
+class Aside:
+    """A question that was answered while a run waited. `Chat.asides` fills in what only its own session has."""
+
+    run_id: str
+    question: UserMessage
+    answer_digest: bytes | None = None
+    message_id: str | None = None
+    start: Position | None = None
+
+    def is_answered_by(self, text: str) -> bool:
+        return self.answer_digest == sha256(text.encode()).digest()
+
+
 class Outline:
     """The index, which is built by adding a session's events in order.
 
     It is kept between requests, and may outlast its session's erasure, so it holds nothing that anyone said.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, session_id: str = "") -> None:
+        self.session_id = session_id
+        self.fork: Fork | None = None
         self.sequence = 0
         """Of the last event added."""
         self.user_messages: list[UserMessage] = []
@@ -59,6 +84,14 @@ class Outline:
         """By the client's id, a message's place among `user_messages`."""
         self.runs: dict[str, RunOutline] = {}
         """The agents' runs, oldest first."""
+        self.first_run_id = ""
+        """The first of them to have a reply."""
+        self.reply_ids: dict[str, None] = {}
+        """The runs that have replied, oldest first, those whose replies are copies included."""
+        self.asides: dict[str, Aside] = {}
+        self.newest_aside: Aside | None = None
+        """If the user has said nothing since."""
+        self.has_copied_asides = False
         self.live_run: Position | None = None
         self.calls: dict[str, Position] = {}
         """By the id that a chat shows, the position just after the reply that made the call."""
@@ -68,7 +101,8 @@ class Outline:
 
     def entries(self) -> int:
         """A message's digests count as one more."""
-        return 2 * len(self.user_messages) + len(self.runs) + len(self.calls) + len(self.waits)
+        others = len(self.reply_ids) + len(self.runs) + len(self.calls) + len(self.waits)
+        return 2 * len(self.user_messages) + 3 * len(self.asides) + others
 
     def add(self, event: pb.Event) -> None:
         if event.sequence <= self.sequence:
@@ -79,36 +113,57 @@ class Outline:
             self.live_run = Position(event.sequence, event.run_id)
         elif kind == "run_ended" and self.live_run and self.live_run.run_id == event.run_id:
             self.live_run = None
+        message = event.message_added
+        if message.role == pb.ROLE_ASSISTANT and (run_id := event.run_id or message.run_id):
+            self.reply_ids[run_id] = None
+        if not self.first_run_id and event.run_id in self.runs and begins_reply(event):
+            self.first_run_id = event.run_id
         match kind:
+            case "forked" if event.forked.to_session_id == self.session_id:
+                self.fork = Fork(event.forked.from_session_id, event.sequence, len(self.user_messages))
             case "run_queued" | "run_started" if getattr(event, kind).kind == pb.RUN_KIND_AGENT:
-                self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence, event.run_id)))
+                self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence - 1, event.run_id)))
             case "run_ended" if event.run_id in self.runs:
                 self.runs[event.run_id].stop_reason = event.run_ended.receipt.stop_reason
-            case "run_suspended" | "run_waiting" if event.run_id in self.runs:
-                self.runs[event.run_id].has_waited = True
-            case "message_added" if event.message_added.label == asides.LABEL:
-                pass  # It lies inside a step, where no chat can be cut.
-            case "message_added" if event.message_added.role == pb.ROLE_USER:
-                if message_id := event.message_added.message_id:
-                    self.message_indexes.setdefault(message_id, len(self.user_messages))
-                content = tuple(map(_size_and_digest, event.message_added.content))
-                self.user_messages.append(UserMessage(event.sequence, message_id, event.run_id, content))
-            case "message_added" if event.run_id and (calls := calls_of(event.message_added.content)):
+            case "message_added" if asides.is_aside(message):
+                self._add_aside(event)  # It lies inside a step, where no chat can be cut.
+            case "message_added" if message.role == pb.ROLE_USER:
+                message_id = shown_message_id(message, len(self.user_messages))
+                self.message_indexes.setdefault(message_id, len(self.user_messages))
+                self.user_messages.append(_user_message(event, message_id))
+                self.newest_aside = None
+            case "message_added" if event.run_id and (calls := calls_of(message.content)):
                 self._after_reply = Position(event.sequence, event.run_id)
                 self.calls.update((call.call_id, self._after_reply) for call in calls)
             case _ if wait := opened_by(event):
                 self.calls[shown_id(wait)] = self.waits[wait.id] = self._after_reply
-                if wait.is_question and event.run_id in self.runs:  # No `run_waiting` follows one in flight.
-                    self.runs[event.run_id].has_waited = True
+
+    def _add_aside(self, event: pb.Event) -> None:
+        if not event.run_id:
+            self.has_copied_asides = True
+        elif event.message_added.role == pb.ROLE_USER:
+            self.newest_aside = self.asides[event.run_id] = Aside(event.run_id, _user_message(event, ""))
+        elif aside := self.asides.get(event.run_id):
+            aside.answer_digest = _size_and_digest(event.message_added.content[0])[1]
 
     def ends_with(self, message_id: str) -> bool:
         """Whether this is the user's newest message."""
         return self.message_indexes.get(message_id) == len(self.user_messages) - 1
 
 
-def shown_message_id(message_id: str, sequence: int) -> str:
-    """A message that came by another way than a chat has no id of its own."""
-    return message_id or f"user_{sequence}"
+def begins_reply(event: pb.Event) -> bool:
+    """A reply follows its run's message, if there is one. A run whose message was blocked has none."""
+    return event.HasField("attempt_started") or event.message_added.role == pb.ROLE_USER
+
+
+def shown_message_id(message: pb.Message, index: int) -> str:
+    """A message that came by another way than a chat has no id of its own. Its place is the same in every fork."""
+    return message.message_id or f"user_{index}"
+
+
+def _user_message(event: pb.Event, message_id: str) -> UserMessage:
+    content = tuple(map(_size_and_digest, event.message_added.content))
+    return UserMessage(event.sequence, message_id, event.run_id, content)
 
 
 def _size_and_digest(block: pb.Block) -> tuple[int, bytes | None]:

@@ -7,6 +7,7 @@ from turnwire_server.api.http.chat.drafts import Draft
 from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json, for_javascript
 from turnwire_server.api.http.chat.sources import sources_in
 from turnwire_server.policy.caller import Caller
+from turnwire_server.session.content import calls_of, is_skipped_repeat
 from turnwire_server.session.excerpts import for_display
 from turnwire_server.session.pending import Pending, opened_by
 from turnwire_server.session.questions import question_of
@@ -42,11 +43,14 @@ class ReplyTranslator:
         self._model_call = 0
         self._shown_call_ids = set(shown_call_ids)
         self._calls: dict[str, pb.ToolStarted] = {}
+        self._unstarted: dict[str, pb.ToolCall] = {}
         self._denials: dict[str, str] = {}
         """By call id, the approval that was refused."""
 
     def add(self, event: pb.Event) -> None:
         settled = self.pending.add(event)
+        if facts := _facts_in(event):
+            self._writer.describe_reply(**facts)
         match kind := event.WhichOneof("kind"):
             case "model_call_started" if not event.model_call_started.auxiliary:
                 self._model_call = event.model_call_started.model_call
@@ -54,9 +58,7 @@ class ReplyTranslator:
             case "text_delta" | "thinking_delta" | "arguments_delta":
                 self._add_delta(kind, getattr(event, kind))
             case "message_added" if event.message_added.role == pb.ROLE_ASSISTANT and self._model_call:
-                self._settle(event.message_added)
-                for source in sources_in(event.message_added, event.sequence):
-                    self._writer.source(source)
+                self._add_step(event.message_added, event.sequence)
             case "tool_started":
                 self._show(_as_shown(event.tool_started.call_id, event.tool_started))
             case "approval_decided" if settled:
@@ -73,12 +75,23 @@ class ReplyTranslator:
             case _ if wait := opened_by(event):
                 self._show_waiting(wait)
 
+    def add_stored(self, message: pb.Message, sequence: int) -> None:
+        """A step or its results, where there are no events of the run that made them."""
+        if message.role == pb.ROLE_ASSISTANT:
+            self._add_step(message, sequence)
+        for block in message.content:
+            if block.HasField("tool_result"):
+                self._end_call(block.tool_result)
+
     def pause(self, caller: Caller, *, has_user: bool) -> None:
+        self._writer.describe_reply(state="waiting")
         asked = [(self._calls[shown_id(wait)], wait.request) for wait in self.pending]
         approvals = []
         for call, request in asked:
             if not isinstance(request, pb.Approval):
                 continue
+            is_theirs = may_decide(request, caller.principal, caller.scopes, has_user)
+            self._writer.describe_call(call.call_id, approval="asked" if is_theirs else "for_staff")
             # A page that only lacks the scope is still shown what the run waits for.
             if may_decide(request, caller.principal, ["approve"], has_user):
                 approvals.append((call, request))
@@ -98,6 +111,12 @@ class ReplyTranslator:
         else:
             self._draft.add_text("text" if kind == "text_delta" else "reasoning", delta)
 
+    def _add_step(self, reply: pb.Message, sequence: int) -> None:
+        self._settle(reply)
+        self._unstarted = {call.call_id: call for call in calls_of(reply.content)}
+        for source in sources_in(reply, sequence):
+            self._writer.source(source)
+
     def _settle(self, reply: pb.Message) -> None:
         self._draft.settle(reply)
         self._draft = Draft(self._writer)
@@ -116,6 +135,7 @@ class ReplyTranslator:
 
     def _decided(self, approval: Wait, decided: pb.ApprovalDecided) -> None:
         call = self._calls[shown_id(approval)]
+        self._writer.describe_call(call.call_id, approval=short_name(pb.Verdict, decided.verdict))
         if decided.arguments_json:
             call.arguments_json = decided.arguments_json
             self._writer.call(call)
@@ -128,6 +148,12 @@ class ReplyTranslator:
 
     def _end_call(self, result: pb.ToolResult) -> None:
         text = for_display(result.content)
+        if result.call_id not in self._calls and (call := self._unstarted.get(result.call_id)):
+            self._show(
+                pb.ToolStarted(call_id=call.call_id, tool_name=call.tool_name, arguments_json=call.arguments_json)
+            )
+        if is_skipped_repeat(result):
+            self._writer.describe_call(result.call_id, isRepeat=True)
         if approval_id := self._denials.get(result.call_id):
             self._writer.denied(result.call_id, approval_id, text)
         elif result.call_id in self._calls:
@@ -136,11 +162,28 @@ class ReplyTranslator:
     def _end(self, ended: pb.RunEnded) -> None:
         self.ended = True
         self._settle(pb.Message())
+        reason = short_name(pb.StopReason, ended.receipt.stop_reason)
         if ended.receipt.stop_reason in FINISHED:
+            self._writer.describe_reply(state=reason)
             self._writer.finish(ended)
         else:
-            reason = short_name(pb.StopReason, ended.receipt.stop_reason)
-            self._writer.fail(reason.upper(), ended.receipt.error.message or f"the run ended: {reason}")
+            error = ended.receipt.error.message or f"the run ended: {reason}"
+            self._writer.describe_reply(state="failed", error=error)
+            self._writer.fail(reason.upper(), error)
+
+
+def _facts_in(event: pb.Event) -> dict[str, object]:
+    """What an event changes in its reply's metadata."""
+    match event.WhichOneof("kind"):
+        case "run_started" if event.run_started.source in (pb.RUN_SOURCE_ASIDE, pb.RUN_SOURCE_SCHEDULE):
+            return {"state": "working", "source": short_name(pb.RunSource, event.run_started.source)}
+        case "run_queued" | "run_started" | "attempt_started":
+            return {"state": "working"}
+        case "retry_scheduled":
+            return {"state": "retrying"}
+        case "run_rated":
+            return {"rating": event.run_rated.score}
+    return {}
 
 
 def _as_shown(call_id: str, call: pb.ToolStarted | Request) -> pb.ToolStarted:

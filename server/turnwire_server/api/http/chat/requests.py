@@ -38,6 +38,10 @@ class ChatRequest:
     results: list[pb.ResolveCall] = field(default_factory=list)
     shown_call_ids: set[str] = field(default_factory=set)
     """The calls that the client already shows. The stream goes on from the last of them."""
+    after_reply_id: str = ""
+    """Set if the client regenerates the reply that follows this one, with no message of the user's between."""
+    newest_text: str = ""
+    """What the client has of the last step of its newest reply, if it says."""
 
 
 class ClientJson(BaseModel):

@@ -15,9 +15,9 @@ from turnwire_server.api.auth.authenticator import Authenticator
 from turnwire_server.api.http.callers import caller_of, read_body
 from turnwire_server.api.http.chat import ai_sdk
 from turnwire_server.api.http.chat.ag_ui import AgUiEventWriter, RunInput
-from turnwire_server.api.http.chat.ai_sdk_history import ui_messages
 from turnwire_server.api.http.chat.chats import Chat
 from turnwire_server.api.http.chat.event_writer import EventWriter, compact_json
+from turnwire_server.api.http.chat.history import ui_messages
 from turnwire_server.api.http.chat.outline import Outline
 from turnwire_server.api.http.chat.requests import parse
 from turnwire_server.api.http.chat.streaming import ReplyStream, StreamStart
@@ -29,7 +29,6 @@ from turnwire_server.util import long_work
 from turnwire_server.util.errors import invalid
 from turnwire_server.util.fairness import PerCustomer
 
-REMEMBERED_RUNS = 10_000
 CACHED_ENTRIES = 200_000
 """Of all the outlines that are kept, which then take about 60 MB."""
 
@@ -42,8 +41,6 @@ class ChatEndpoints:
         self._authenticator = authenticator
         self._outlines = LRUCache[str, Outline](CACHED_ENTRIES, lambda each: min(5 + each.entries(), CACHED_ENTRIES))
         """By session id, so that a request reads only the events since the last. An empty one has a cost too."""
-        self._delivered: LRUCache[str, None] = LRUCache(REMEMBERED_RUNS)
-        """Runs whose ends were sent. Any other may have ended while its page was cut off, and so is replayed."""
         self._histories = PerCustomer()
         self._kept = PerCustomer(2 * MAX_REQUEST_BYTES)
 
@@ -90,14 +87,12 @@ class ChatEndpoints:
         return self._stream(chat, start, asked.shown_call_ids, AgUiEventWriter(given))
 
     async def _resume(self, request: Request, caller: Caller) -> ASGIApp:
-        """The newest reply from its beginning, or 204 if there is nothing to add to what the page was sent."""
+        """The newest reply from its beginning, even if it has ended: what was sent may not have arrived."""
         chat = self._chat(request, caller, request.path_params["chat_id"])
-        run = await chat.newest_reply()
-        # A wait ends every tab's stream, so the end that one tab was sent is still news to the others.
-        if run is None or (run.start.run_id in self._delivered and not run.has_waited):
+        if (start := await chat.newest_reply()) is None:
             return Response(status_code=204)
         return self._stream(
-            chat, StreamStart(run.start), set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request))
+            chat, StreamStart(start), set(), ai_sdk.AiSdkEventWriter(set(), can_reset=_can_reset(request))
         )
 
     async def _history(self, request: Request, caller: Caller) -> ASGIApp:
@@ -119,8 +114,7 @@ class ChatEndpoints:
 
     def _stream(self, chat: Chat, start: StreamStart, shown_call_ids: Set[str], writer: EventWriter) -> ASGIApp:
         async def produce(write: Write) -> None:
-            if await ReplyStream(chat, shown_call_ids, writer, write).send(start):
-                self._delivered[start.position.run_id] = None
+            await ReplyStream(chat, shown_call_ids, writer, write).send(start)
 
         return streamed(produce, writer.refusal, writer.headers)
 

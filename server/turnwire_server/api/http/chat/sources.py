@@ -12,10 +12,6 @@ class CitedPage(NamedTuple):
     url: str
     title: str
 
-    def as_ui_part(self) -> dict[str, str]:
-        part = {"type": "source-url", "sourceId": self.id, "url": self.url}
-        return part | ({"title": self.title} if self.title else {})
-
 
 def sources_in(reply: pb.Message, sequence: int) -> list[CitedPage]:
     """Each page once. A chat makes links of them, so a URL such as `javascript:` is left out."""

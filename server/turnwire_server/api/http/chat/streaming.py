@@ -6,6 +6,7 @@ from typing import NamedTuple
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.chats import Chat
 from turnwire_server.api.http.chat.event_writer import EventWriter
+from turnwire_server.api.http.chat.history import cut_off_calls
 from turnwire_server.api.http.chat.outline import Position
 from turnwire_server.api.http.chat.replies import ReplyTranslator
 from turnwire_server.api.http.responses import Write
@@ -31,20 +32,28 @@ class ReplyStream:
         self._writer = writer
         self._write = write
 
-    async def send(self, start: StreamStart) -> bool:
-        """Write the run's reply until it waits for an answer, or ends. Returns whether it has ended."""
+    async def send(self, start: StreamStart) -> None:
+        """Write the run's reply until it waits for an answer, or ends."""
         position, step = start
         self._writer.begin(position.run_id)
         await self._write(self._writer.take())
+        await self._write_preamble(position.run_id)
         reply = ReplyTranslator(self._writer, self._shown_call_ids)
-        if step and step.run_id != position.run_id and not position.aside_session_id and await self._is_held_up(step):
+        if step and step.run_id != position.run_id and not position.other_session_id and await self._is_held_up(step):
             is_waiting = True
         else:
             is_waiting = await self._follow(position, reply.add, reply.pending, lambda: reply.ended)
         if is_waiting:
             reply.pause(self._chat.caller, has_user=self._chat.has_user)
             await self._write(self._writer.take())
-        return reply.ended
+
+    async def _write_preamble(self, run_id: str) -> None:
+        """What a reply has that is not among its events, unless the page goes on from the middle of it."""
+        if (run := await self._chat.run(run_id)).HasField("rating"):
+            self._writer.describe_reply(rating=run.rating.score)
+        if run.source != pb.RUN_SOURCE_ASIDE and (self._writer.can_change_earlier_replies or not self._shown_call_ids):
+            calls = await cut_off_calls(self._chat, run)
+            self._writer.cut_off_calls([each for each in calls if each.call.call_id not in self._shown_call_ids])
 
     async def _is_held_up(self, step: Position) -> bool:
         """Follows the answered step to its end, or until it waits for somebody else."""
@@ -68,7 +77,7 @@ class ReplyStream:
         self, position: Position, add: Callable[[pb.Event], object], pending: Pending, is_done: Callable[[], bool]
     ) -> bool:
         """Gives a run's events to `add`, and writes what it makes of them. True if it stopped because the run waits."""
-        session_id = position.aside_session_id or self._chat.session_id
+        session_id = position.other_session_id or self._chat.session_id
         found = await self._chat.api.call(self._chat.caller, pb.GetSessionRequest(session_id=session_id))
         stored = found.session.last_sequence
         cursor = position.after_sequence

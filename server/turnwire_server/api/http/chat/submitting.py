@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from hashlib import sha256
+from itertools import pairwise
 
 from grpc import StatusCode
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.chats import Chat
-from turnwire_server.api.http.chat.outline import Outline, Position, shown_message_id
+from turnwire_server.api.http.chat.outline import Aside, Outline, Position, UserMessage
 from turnwire_server.api.http.chat.replies import FINISHED
 from turnwire_server.api.http.chat.requests import ChatRequest
 from turnwire_server.api.http.chat.streaming import StreamStart
@@ -30,8 +31,11 @@ class Submitter:
         if request.input is not None:
             self._chat.caller.require("run")  # First, or a token with no scope would be told that it lacks `read`.
         session, outline = await self._chat.outline()
+        if request.after_reply_id:
+            return StreamStart(await self._reply_after(outline, request.after_reply_id))
+        aside = await self._aside(outline, request.message_id)
         if request.input is None:
-            position = _where_client_stands(outline, request)
+            position = await self._unfinished(aside, request) or _where_client_stands(outline, request)
             for approval_id in (*(each.approval_id for each in request.decisions), *self._dismissed(request)):
                 if approval_id not in outline.waits:
                     raise not_found("approval", approval_id, "messages")
@@ -39,10 +43,32 @@ class Submitter:
             return StreamStart(position)
         if not request.input:
             raise invalid("messages", "the user's newest message is empty")
-        return await self._submit_message(agent, request, session, outline)
+        return await self._submit_message(agent, request, session, outline, aside)
+
+    async def _reply_after(self, outline: Outline, reply_id: str) -> Position:
+        """A turn that the model scheduled has no message to send again, so its page is given the same reply back."""
+        following = dict(pairwise(outline.reply_ids)).get(reply_id)
+        if following and (start := await self._chat.start_of(following)):
+            return start
+        raise conflict("NOTHING_TO_CONTINUE", "there is no reply to regenerate; if the page is out of date, reload it")
+
+    async def _aside(self, outline: Outline, message_id: str) -> Aside | None:
+        if not message_id or message_id in outline.message_indexes:
+            return None
+        for each in await self._chat.lineage(outline) if outline.has_copied_asides else [outline]:
+            for aside in await self._chat.asides(each):
+                if aside.message_id == message_id:
+                    return aside
+        return None
+
+    async def _unfinished(self, aside: Aside | None, request: ChatRequest) -> Position | None:
+        """Where an aside begins, if the client resumes with only a part of its answer."""
+        if aside is None or request.decisions or aside.is_answered_by(request.newest_text):
+            return None
+        return aside.start if aside.answer_digest or await self._chat.is_live(aside.run_id) else None
 
     async def _submit_message(
-        self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline
+        self, agent: str, request: ChatRequest, session: pb.Session, outline: Outline, aside: Aside | None
     ) -> StreamStart:
         """The message is stored before any answer that came with it, so that nothing runs if it is refused.
 
@@ -61,7 +87,16 @@ class Submitter:
         send.start.request_id = _request_id(session, envelope) if request.message_id else ""
         copy_blocks(request.input or [], send.start.input)
         request.input = []  # It may be large.
-        is_unchanged = await self._is_unchanged(send.start, session, outline)
+        index = outline.message_indexes.get(request.message_id)
+        logged = aside.question if aside else None if index is None else outline.user_messages[index]
+        is_unchanged = logged is not None and await self._is_unchanged(send.start, session, logged)
+        if aside:
+            if not (is_unchanged and aside.start):
+                raise invalid(
+                    "messages", "a message that was sent while a call waited cannot be edited; send a new one"
+                )
+            await self._send_all(answers, pending)
+            return StreamStart(aside.start)
         if is_unchanged and (repeated := _repeated(outline, request)):
             await self._send_all(answers, pending)
             return StreamStart(repeated, step)
@@ -82,11 +117,8 @@ class Submitter:
         position = Position(0 if ack.aside_session_id else ack.after_sequence, ack.run_id, ack.aside_session_id)
         return StreamStart(position, step)
 
-    async def _is_unchanged(self, start: pb.Start, session: pb.Session, outline: Outline) -> bool:
+    async def _is_unchanged(self, start: pb.Start, session: pb.Session, logged: UserMessage) -> bool:
         """Whether the chat has this very message. The client has it as it was typed, and the log as it was kept."""
-        if (index := outline.message_indexes.get(start.message_id)) is None:
-            return False
-        logged = outline.user_messages[index]
         if logged.is_same(list(start.input)):
             return True
         if (screened := await self._chat.api.screen_only(self._chat.caller, session, start)) is None:
@@ -197,8 +229,7 @@ def _is_stale(outline: Outline, request: ChatRequest) -> bool:
     """Whether the client lacks the chat's newest message, and so has not seen what its run waits for."""
     if request.shown_message_ids is None or not outline.user_messages:
         return False
-    newest = outline.user_messages[-1]
-    return shown_message_id(newest.message_id, newest.sequence) not in request.shown_message_ids
+    return outline.user_messages[-1].message_id not in request.shown_message_ids
 
 
 def _cut_sequence(outline: Outline, request: ChatRequest, *, is_unchanged: bool, is_waiting: bool) -> int:
