@@ -16,14 +16,23 @@ from aiohttp import web
 from turnwire import Client, Tier, ToolError, tool
 
 HERE = Path(__file__).parent
+refunds: list[tuple[int, int]] = []
+"""Stands for the payment provider."""
 
 
-@tool(tier=Tier.ALWAYS_CONFIRM, once_per=["order"], label="Refund an order")
+def preview(order: int) -> str:
+    return f"It goes back to the card that paid for order {order}."
+
+
+@tool(tier=Tier.ALWAYS_CONFIRM, once_per=["order"], label="Refund", preview=preview)
 async def refund(order: int, cents: int) -> str:
-    """Refund an order."""
-    if order != 7 or not 0 < cents <= 4250:
-        raise ToolError("only order 7 can be refunded, by up to 4250 cents")
-    return f"Refunded {cents} cents for order {order}."
+    """Refund part or all of an order."""
+    # A real shop checks here that the order is this customer's.
+    left = 4250 - sum(paid for each, paid in refunds if each == order)
+    if not 0 < cents <= left:
+        raise ToolError(f"order {order} can be refunded by up to {left} cents")
+    refunds.append((order, cents))
+    return f"${cents / 100:.2f} is on its way back to your card."
 
 
 def token_for(customer: str) -> str:
@@ -38,7 +47,7 @@ async def main(server: str, http: str, port: int) -> None:
 
     async def sign_in(request: web.Request) -> web.Response:
         # A real shop takes the customer from its own login.
-        return web.json_response({"api": f"{http}/chat/support", "token": token_for("customer-1")})
+        return web.json_response({"url": http, "token": token_for("customer-1")})
 
     app = web.Application()
     app.add_routes([web.get("/", page), web.get("/sign-in", sign_in), web.static("/build", HERE / "build")])
@@ -46,8 +55,11 @@ async def main(server: str, http: str, port: int) -> None:
     await runner.setup()
     async with Client(server, token=os.environ["SHOP_TOKEN"]) as client, client.host("shop", [refund]):
         await web.TCPSite(runner, "127.0.0.1", port).start()
-        print(f"Open http://localhost:{runner.addresses[0][1]}", flush=True)
-        await asyncio.Event().wait()
+        print(f"Open http://localhost:{port}", flush=True)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
 
 
 if __name__ == "__main__":
