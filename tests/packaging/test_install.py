@@ -66,7 +66,7 @@ def test_the_demo_and_its_console_run_from_the_wheel(run, install, wheel, tmp_pa
             demo.send_signal(signal.SIGINT)
         assert "Traceback" not in demo.communicate()[1]
     assert "Refund an order" in seen["/"]
-    assert {*PAGES, *(f"/console/static/{file.name}" for file in STATIC.iterdir())} == set(seen)
+    assert {*(each.path for each in PAGES), *(f"/console/static/{file.name}" for file in STATIC.iterdir())} == set(seen)
 
 
 def visit_every_kind_of_page(address):

@@ -58,4 +58,4 @@ def _problems(report: pb.GetHealthResponse) -> Iterator[str]:
     for key in report.resting_keys:
         cause = word(pb.FailureCause, key.cause)
         end = formatting.when(key.end_time)
-        yield f"key {key.key_number} of {key.model or key.provider} rests until {end} ({cause})"
+        yield f"key {key.key_number} of {key.model or key.provider} is in a cooldown until {end} ({cause})"

@@ -107,7 +107,7 @@ def _dead_letter(tx: Transaction, dead: pb.RunInfo) -> Run:
     last = tx.state.last_run
     if dead.state != pb.RUN_STATE_DEAD_LETTER:
         raise conflict("NOT_A_DEAD_LETTER", f"run {dead.run_id} is not an open dead letter, and awaits no retry")
-    if last is None or last.id != dead.run_id or not tx.state.awaits_model or tx.state.has_lost_key:
+    if last is None or runs.retryable_id(tx.state) != dead.run_id:
         problem = "it is not an agent's run" if dead.kind != pb.RUN_KIND_AGENT else "its session has moved on"
         raise conflict("CANNOT_RETRY", f"run {dead.run_id} cannot be continued, since {problem}; dismiss it")
     return last

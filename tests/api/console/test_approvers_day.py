@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-from tests.api.console.test_in_a_browser import ask, check, console, follow, page, press, shop  # noqa: F401
+from tests.api.console.visiting import ask, check, follow, press
 from tests.support.events import of, replay
 from tests.support.gating import principal
 from tests.support.web import JWT
@@ -69,7 +69,7 @@ async def test_an_edit_is_what_every_way_of_approving_pays(console, page):
     assert sorted(made, key=lambda each: each["cents"]) == [kept | {"cents": c, "notify": n} for c, n in expected]
 
 
-async def test_nothing_takes_a_click_that_was_meant_for_something_else(console, page, shop):
+async def test_nothing_takes_a_click_that_was_meant_for_something_else(console, page, till):
     client = (await console()).client
     small, large = await ask(client, "pay 1"), await ask(client, "pay 9")
     await poll(page)
@@ -99,7 +99,7 @@ async def test_nothing_takes_a_click_that_was_meant_for_something_else(console, 
     updates.set()
     await expect(page.locator("#toast")).to_contain_text("was not approved")
     await check(page, "say stop", "Approve anyway")
-    assert (shop.paid, len([each async for each in client.list_approvals()])) == ([], 1)
+    assert (till.paid, len([each async for each in client.list_approvals()])) == ([], 1)
 
     for pattern in ("book", "pay"):
         await client.set_kill_switch(pattern)
@@ -163,10 +163,11 @@ async def test_each_token_is_offered_only_what_works(console, page, model):
             if scope == "read":
                 assert await page.locator("form[data-rpc] button:visible").count() == 0, path
         assert len(visited) > 1
+        await follow(page, "Inbox")
         await press(page, "Sign out")
 
 
-async def test_trouble_is_told_in_plain_words_and_signing_out_clears_the_screen(console, page, shop):
+async def test_trouble_is_told_in_plain_words_and_signing_out_clears_the_screen(console, page, till):
     service = await console(principal("all") + JWT, token="all")
     await ask(service.client, "pay 1")
     for token, shown in (("a.b.c", "is not a whole signed token"), ("all", "1 approval")):

@@ -1,10 +1,9 @@
 """A person looks into an agent's effects, tries rules and a draft on its runs, publishes it and rolls it back."""
-# ruff: noqa: F811
 
 import pytest
 from playwright.async_api import expect
 
-from tests.api.console.test_in_a_browser import MARKUP, page  # noqa: F401
+from tests.api.console.visiting import MARKUP
 from tests.support.gating import principal
 from tests.support.rehearsals import PRICES, draft, open_shop, step, swap
 from turnwire.testing import Gate, Reply

@@ -5,125 +5,17 @@ from functools import partial
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import chromium
+from tests.api.console.visiting import BIG, MARKUP, ask, check, follow, press, script
 from tests.support.events import of, replay
 from tests.support.gating import principal
-from tests.support.web import ANY_PORT
-from turnwire import Deferred, OutcomeUnknown, Tier, text_of, tool
+from turnwire import text_of
 from turnwire import v1 as pb
 from turnwire.testing import Call, Failure, Gate, Reply, Usage
 
 pytestmark = pytest.mark.browser
-MARKUP = '"></textarea></title><img class=injected src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}&amp;'
-CONFIG = """
-[models."scripted:m"]
-input_price = 2
-output_price = 10
-[agents.help]
-toolsets = ["shop"]
-builtin_tools = ["delegate"]
-[tenants.default]
-max_daily_usd = 10
-"""
-BIG = 2**53 + 1
-expect.set_options(timeout=30_000)
 
 
-class Shop:
-    def __init__(self):
-        self.paid = []
-
-        @tool(tier=Tier.ALWAYS_CONFIRM, label=MARKUP, preview=lambda order, note="": f"preview {MARKUP}")
-        async def pay(order: int, note: str = "") -> str:
-            self.paid.append(order)
-            return f"paid {MARKUP}"
-
-        @tool(description=MARKUP)
-        async def wire(note: str) -> str:
-            raise OutcomeUnknown(MARKUP)
-
-        @tool
-        async def book(note: str) -> Deferred:
-            return Deferred()
-
-        self.tools = [pay, wire, book]
-
-
-def script(request):
-    """The first word of the prompt names the tool to call, and its second is the order."""
-    if request.results:
-        return Reply(f"done {MARKUP}", usage=Usage(100_000, 1000))
-    name, order, *_ = request.last_text.split()
-    arguments = {"task": "say 0"} if name == "delegate" else {"note": MARKUP, "_i": f"intent {MARKUP}"}
-    calls = [] if name == "say" else [Call(name, arguments | ({"order": int(order)} if name == "pay" else {}))]
-    return Reply(f"reply {MARKUP}", calls, f"thought {MARKUP}", usage=Usage(100_000, 1000))
-
-
-async def ask(client, text):
-    options = {"user_key": MARKUP, "metadata": {MARKUP: MARKUP[:50]}, "title": MARKUP, "return_on_wait": True}
-    return await client.ask(f"{text} {MARKUP}", agent="help", **options)
-
-
-@pytest.fixture
-def shop():
-    return Shop()
-
-
-@pytest.fixture
-async def page():
-    """A script error, a breach of the content security policy or an alert fails the test."""
-    faults = []
-
-    async def on_dialog(dialog):
-        if dialog.type != "confirm":
-            faults.append(dialog.message)
-        await dialog.accept()
-
-    async with chromium() as browser:
-        page = await browser.new_page()
-        page.on("dialog", on_dialog)
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("console", lambda line: faults.append(line.text) if "Content Security Policy" in line.text else None)
-        yield page
-    assert not faults
-
-
-@pytest.fixture
-def console(serve, model, page, shop):
-    async def start(extra="", token=None):
-        model.script = script
-        service = await serve(CONFIG + extra, token=token, http=ANY_PORT)
-        await service.client.host("shop", shop.tools).start()
-        await page.goto(f"http://{service.http_address}/")
-        return service
-
-    return start
-
-
-async def check(page, *texts):
-    """The texts are there as text, and the page fits a phone and has a dark mode."""
-    for text in texts:
-        await expect(page.locator("main")).to_contain_text(text)
-    assert await page.locator(".injected, main script").count() == 0
-    await page.set_viewport_size({"width": 360, "height": 700})
-    assert await page.evaluate("document.documentElement.scrollWidth") <= 360
-    await page.set_viewport_size({"width": 1200, "height": 800})
-    backgrounds = set()
-    for scheme in ("dark", "light"):
-        await page.emulate_media(color_scheme=scheme)
-        backgrounds.add(await page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    assert len(backgrounds) == 2
-
-
-async def follow(page, name):
-    await page.get_by_role("link", name=name).first.click()
-
-
-async def press(place, name):
-    await place.get_by_role("button", name=name, exact=True).click()
-
-
-async def test_approving_editing_and_denying(console, page, shop):
+async def test_approving_editing_and_denying(console, page, till):
     client = (await console()).client
     await check(page, "Nothing needs you")
     asked = [await ask(client, f"pay {order}") for order in (BIG, 2, 3, 4, 5)]
@@ -155,7 +47,7 @@ async def test_approving_editing_and_denying(console, page, shop):
     for each in asked:
         await client.wait(each)
     [denial] = of(await replay(client, asked[2].session_id), "approval_decided")
-    assert (denial.verdict, denial.reason, sorted(shop.paid)) == (pb.VERDICT_DENIED, MARKUP, [4, 5, BIG, BIG + 2])
+    assert (denial.verdict, denial.reason, sorted(till.paid)) == (pb.VERDICT_DENIED, MARKUP, [4, 5, BIG, BIG + 2])
 
 
 @pytest.mark.parametrize("path", ["/", "/console/runs/{}"])
@@ -171,7 +63,7 @@ async def test_what_the_user_says_appears_on_a_card_that_is_open(console, page, 
     assert await page.locator("[data-pick]").count() == 0
 
 
-async def test_approving_all_leaves_a_repeat_which_shows_the_earlier_call(console, page, shop):
+async def test_approving_all_leaves_a_repeat_which_shows_the_earlier_call(console, page, till):
     client = (await console()).client
     first = await ask(client, "pay 7")
     await client.approve(first.pending_approvals[0].approval_id)
@@ -182,11 +74,11 @@ async def test_approving_all_leaves_a_repeat_which_shows_the_earlier_call(consol
     await press(page, "Approve selected")
     await check(page, "1 approval")
     await client.wait(routine)
-    assert shop.paid == [7, 8]
+    assert till.paid == [7, 8]
     await press(page, "Approve anyway")
     await check(page, "Nothing needs you")
     await client.wait(repeat)
-    assert shop.paid == [7, 8, 7]
+    assert till.paid == [7, 8, 7]
 
 
 async def test_resolving_calls_and_retrying_dead_letters(console, page, model):
@@ -201,7 +93,10 @@ async def test_resolving_calls_and_retrying_dead_letters(console, page, model):
         await page.get_by_role("region", name=region).get_by_label("Result").fill(MARKUP)
         await press(page, button)
         await expect(page.get_by_role("region", name=region)).to_have_count(0)
-    await press(page.locator(f"#dead-{dead[0].run_id}"), "Dismiss")
+    await client.ask("say 0", agent="help", session_id=dead[0].session_id)
+    moved_on = page.locator(f"#dead-{dead[0].run_id}")
+    await expect(moved_on.get_by_role("button")).to_have_text(["Dismiss"])
+    await press(moved_on, "Dismiss")
     await check(page, "2 dead letters")
     await page.get_by_label("Select all").check()
     await press(page, "Retry selected")
@@ -276,7 +171,7 @@ async def test_from_a_list_to_the_request_and_on_to_spending_and_health(console,
     await expect(page.locator("#toast")).to_have_text("Switched off: calculator")
 
 
-async def test_a_chat_streams_is_steered_and_aborted_and_outlasts_a_restart(console, page, model, shop):
+async def test_a_chat_streams_is_steered_and_aborted_and_outlasts_a_restart(console, page, model, till):
     service = await console()
     gate = Gate()
     model.script = [
@@ -311,10 +206,10 @@ async def test_a_chat_streams_is_steered_and_aborted_and_outlasts_a_restart(cons
     await expect(page.locator("#draft")).to_have_text("more")
     await press(page, "Abort")
     await check(page, "Aborted")
-    assert shop.paid == [7]
+    assert till.paid == [7]
 
 
-async def test_signing_in_gives_only_the_tokens_rights(console, page, shop):
+async def test_signing_in_gives_only_the_tokens_rights(console, page, till):
     client = (await console(principal("all") + principal("clerk", scopes=["approve"]), token="all")).client
     asked = await ask(client, "pay 1")
     await check(page, "Sign in")
@@ -322,7 +217,7 @@ async def test_signing_in_gives_only_the_tokens_rights(console, page, shop):
         await page.get_by_label("Token").fill(token)
         await page.keyboard.press("Enter")
         await check(page, shown)
-    await follow(page, "See the conversation")
+    await follow(page, "See the session")
     await check(page, f"reply {MARKUP}")
     await page.go_back()
     await page.reload()
@@ -333,7 +228,7 @@ async def test_signing_in_gives_only_the_tokens_rights(console, page, shop):
     await press(page, "Sign out")
     await page.reload()
     await check(page, "Sign in")
-    assert shop.paid == [1]
+    assert till.paid == [1]
 
 
 async def test_a_runs_timeline_is_live(console, page, model):

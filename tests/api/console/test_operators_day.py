@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import chromium
 from tests.support.clock import ManualClock
 from tests.support.gating import principal
 from tests.support.web import ANY_PORT
@@ -34,7 +33,6 @@ STYLED = {
     for name in re.findall(r"\.([a-z][\w-]*)", sheet.read_text(encoding="utf-8"))
 }
 INTENT = "Refund the kettle, " + "since it came broken and " * 12 + "the buyer asked."
-expect.set_options(timeout=30_000)
 
 
 @tool
@@ -45,12 +43,6 @@ async def wire(order: str) -> str:
 @tool
 async def look_up(order: str) -> str:
     return "It left as parcel PX-31."
-
-
-@pytest.fixture
-async def page():
-    async with chromium() as browser:
-        yield await browser.new_page()
 
 
 class Operator:

@@ -64,7 +64,7 @@ async def test_health_names_what_is_amiss(web, model):
         for _ in range(2):  # The first failure is stored before the second try.
             await receiver.next()
         page = (await service.http.get("/console/health")).text
-    assert "1 toolset with no host · 1 MCP server failing · 1 key resting · 1 webhook failing" in page
+    assert "1 toolset with no host · 1 MCP server failing · 1 key in a cooldown · 1 webhook failing" in page
     assert "1 behind" in page
 
 

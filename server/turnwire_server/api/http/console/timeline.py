@@ -94,6 +94,7 @@ class Notice(Entry):
     time: Timestamp | None = None
     """Ends the sentence."""
     quote: str = ""
+    receipt: pb.Receipt | None = None
 
 
 class Timeline:
@@ -108,6 +109,8 @@ class Timeline:
         self._model_call: ModelCall | None = None
         self._calls: dict[str, ToolCall] = {}
         self._pending = Pending()
+        self._unread: dict[str, Entry] = {}
+        """The notices of steers and follow-ups, by input id, until each is shown as a message instead."""
 
     def add(self, event: pb.Event) -> None:
         if not event.sequence:
@@ -124,6 +127,10 @@ class Timeline:
             entry.sequence = event.sequence
             entry.step = self.step
             self.entries.append(entry)
+            if kind == "input_queued":
+                self._unread[event.input_queued.input_id] = entry
+        elif notice := self._unread.pop(event.input_applied.input_id, None):
+            self.entries.remove(notice)
         elif kind == "model_call_ended" and self._model_call:
             self._model_call.ended = event.model_call_ended
             self._model_call.milliseconds = event.model_call_ended.latency_ms
@@ -285,7 +292,7 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
         case "run_ended":
             receipt = event.run_ended.receipt
             ending = with_reason(word(pb.StopReason, receipt.stop_reason).capitalize(), receipt.error.message)
-            return Notice(ending, "bad" if receipt.HasField("error") else "plain", event.run_id)
+            return Notice(ending, "bad" if receipt.HasField("error") else "plain", event.run_id, receipt=receipt)
     return None
 
 

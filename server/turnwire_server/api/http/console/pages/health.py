@@ -1,4 +1,4 @@
-"""Health: models, hosts, MCP servers, resting keys, webhooks and kill switches."""
+"""Health: models, hosts, MCP servers, cooldowns, webhooks and kill switches."""
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.console.visit import Page, Visit
@@ -12,7 +12,7 @@ async def health(visit: Visit) -> Page:
         ("model", "failing"): len(report.failing_models),
         ("toolset", "with no host"): len(report.unserved_toolsets),
         ("MCP server", "failing"): sum(bool(server.error) for server in report.mcp_servers),
-        ("key", "resting"): len(report.resting_keys),
+        ("key", "in a cooldown"): len(report.resting_keys),
         ("webhook", "failing"): sum(bool(webhook.failures) for webhook in webhooks),
         ("tool pattern", "switched off"): len(report.kill_switches),
     }

@@ -37,16 +37,18 @@ export async function submitSelected(group, action) {
   const buttons = cards.map((card) => card.querySelector(`[data-action="${action}"]`)).filter(Boolean);
   if (!buttons.every((button) => button.formNoValidate || button.form.reportValidity())) return;
   const edits = buttons.map(editsOf).filter(Boolean).map((each) => `\nOne${each}.`);
-  if (!buttons.length || !confirm(`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?${edits.join("")}`)) return;
+  if (!buttons.length) return tell(`None of those has a button to ${action}.`);
+  if (!confirm(`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?${edits.join("")}`)) return;
   const requests = new Map(buttons.map((button) => [button, requestOf(button.form, button)]));
   const standing = action === "approve" ? await stillAsShown(buttons).catch(() => []) : buttons;
   const refusals = buttons.filter((button) => !standing.includes(button)).map(() => `One ${CHANGED}`);
+  const left = cards.length > buttons.length ? [`The others have no such button.`] : [];
   for (const { rpc, message } of standing.map((button) => requests.get(button))) {
     await call(rpc, message).catch((error) => refusals.push(error.message));
   }
   group.querySelector("[data-pick-all]").checked = false;
   const reasons = [...new Set(refusals)].slice(0, 3);
-  tell([`${buttons.length - refusals.length} of ${cards.length} done.`, ...reasons].join(" "), refusals.length > 0);
+  tell([`${buttons.length - refusals.length} of ${cards.length} done.`, ...reasons, ...left].join(" "), refusals.length > 0);
   await load();
 }
 
