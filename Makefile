@@ -24,7 +24,7 @@ test-fleet: .venv/has-tools ## Test replicas; needs PostgreSQL and Temporal
 test-languages: .venv/has-tools ## Test the other languages' clients; needs Node, Go, Maven, nginx and grpcurl
 	$(BIN)/pytest -m languages
 
-test-browser: .venv/has-tools ## Use the console in a real browser; needs Chromium
+test-browser: .venv/has-tools ## Use the console and the example chat in a real browser; needs Chromium and Node
 	$(BIN)/pytest -m browser
 
 test-packaging: .venv/has-tools ## Install the packages into fresh environments and use them; needs git

@@ -161,3 +161,8 @@ def test_every_config_key_is_in_the_reference(section):
     # A key counts only where the text names it as code: not in an example, a link or a longer name.
     spans = re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", page))
     assert not keys - {word for span in spans for word in re.findall(r"[\w-]+", span)}
+
+
+def test_the_manual_stays_short():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 58_000

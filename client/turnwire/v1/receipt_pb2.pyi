@@ -376,7 +376,7 @@ class Settlement(_message.Message):
     in_doubt: _builtins.bool
     """It failed, and may have taken effect first."""
     text: _builtins.str
-    """What a principal supplied after the run had ended, cut at 1 KiB. Empty if a host's `after_tool` hook
+    """What a principal supplied after the run had ended, cut at 1 KiB. Empty if an `after_tool` hook
     must see it first. The session's next run logs all of it as a note.
     """
     def __init__(

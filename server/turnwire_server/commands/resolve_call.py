@@ -63,7 +63,7 @@ async def prepare(
     is_owner = bool(caller.host_tenant) or await _owns_toolset(journals.database, policy, caller, call.tool)
     _check_may_resolve(caller, is_owner, call)
     output = await _screened(journals, policies, screen, caller, call.info, call.redact, output)
-    return journal, partial(_resolve, caller, is_owner, call_id, output)
+    return journal, partial(_resolve, caller, is_owner, call_id, output, not screen.has_result_hooks)
 
 
 async def _screened(
@@ -185,11 +185,13 @@ def _check_may_resolve(caller: Caller, is_owner: bool, call: ResolvableCall) -> 
         raise forbidden(f"to resolve this call, {caller.principal!r} must own its toolset or have the scope 'approve'")
 
 
-def _resolve(caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, tx: Transaction) -> pb.Ack:
+def _resolve(
+    caller: Caller, is_owner: bool, call_id: str, output: pb.ToolOutput, has_no_plugin_hook: bool, tx: Transaction
+) -> pb.Ack:
     call = _find_for(caller, tx.state, call_id, tx.now)
     _check_may_resolve(caller, is_owner, call)
     if (earlier := tx.state.resolutions.get(call_id)) is None:
-        resolve(tx, call, output, caller.principal)
+        resolve(tx, call, output, caller.principal, has_no_plugin_hook=has_no_plugin_hook)
     elif earlier.digest != call_messages.digest(output):
         raise conflict("CALL_SETTLED", f"call {call_id} has already been given another result")
     return pb.Ack(run_id=call.info.run_id)

@@ -28,6 +28,7 @@ class Screen:
     def __init__(self, plugins: Plugins, *, names_input: bool = False) -> None:
         self._plugins = plugins
         self.has_hooks = bool(plugins.hooks["before_input"])
+        self.has_result_hooks = bool(plugins.hooks["after_tool"])
         self.names_input = names_input
         self.use(())
 

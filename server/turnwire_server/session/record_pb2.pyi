@@ -171,6 +171,7 @@ class Record(_message.Message):
     COPIED_RESULTS_FIELD_NUMBER: _builtins.int
     SAYS_NOTHING_NEW_FIELD_NUMBER: _builtins.int
     USER_SPOKE_AT_FIELD_NUMBER: _builtins.int
+    HAS_NO_PLUGIN_HOOK_FIELD_NUMBER: _builtins.int
     goes_next: _builtins.bool
     """On run_queued: it goes ahead of other queued runs."""
     token: _builtins.str
@@ -203,6 +204,8 @@ class Record(_message.Message):
     """On run_started and input_queued: it goes on with what was said before, so the user has not spoken again."""
     user_spoke_at: _builtins.float
     """On a fork's copy of a message: when the user had last spoken by then, since the copy's own time is the fork's."""
+    has_no_plugin_hook: _builtins.bool
+    """On a supplied tool_returned: no plugin has an after_tool hook, which would have to see it before a receipt quotes it."""
     @_builtins.property
     def event(self) -> _event_pb2.Event: ...
     @_builtins.property
@@ -334,10 +337,11 @@ class Record(_message.Message):
         copied_results: Global___CopiedResults | None = ...,
         says_nothing_new: _builtins.bool = ...,
         user_spoke_at: _builtins.float = ...,
+        has_no_plugin_hook: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked", b"asked", "call", b"call", "context_note", b"context_note", "copied_results", b"copied_results", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "returned", b"returned", "sub_agent_call", b"sub_agent_call", "workaround", b"workaround"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked", b"asked", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "copied_results", b"copied_results", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "says_nothing_new", b"says_nothing_new", "sub_agent_call", b"sub_agent_call", "text_digests", b"text_digests", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "user_spoke_at", b"user_spoke_at", "workaround", b"workaround"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason", "_effect_state", b"_effect_state", "approval_reason", b"approval_reason", "asked", b"asked", "asked_arguments_json", b"asked_arguments_json", "call", b"call", "call_id", b"call_id", "context_note", b"context_note", "copied_results", b"copied_results", "definitions_digest", b"definitions_digest", "effect_id", b"effect_id", "effect_ids", b"effect_ids", "effect_state", b"effect_state", "event", b"event", "excerpt", b"excerpt", "executor", b"executor", "file_digests", b"file_digests", "goes_next", b"goes_next", "guarded_tools", b"guarded_tools", "handed_to", b"handed_to", "has_no_plugin_hook", b"has_no_plugin_hook", "is_repeat", b"is_repeat", "keys", b"keys", "lost", b"lost", "passages", b"passages", "plan", b"plan", "reduction", b"reduction", "refusal", b"refusal", "reminders", b"reminders", "request_digest", b"request_digest", "returned", b"returned", "reviewed_ids", b"reviewed_ids", "says_nothing_new", b"says_nothing_new", "sub_agent_call", b"sub_agent_call", "text_digests", b"text_digests", "token", b"token", "tool_id", b"tool_id", "unseen_call_ids", b"unseen_call_ids", "usage_is_summed", b"usage_is_summed", "user_spoke_at", b"user_spoke_at", "workaround", b"workaround"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__approval_reason: _TypeAlias = _typing.Literal["approval_reason"]  # noqa: Y015
     _WhichOneofArgType__approval_reason: _TypeAlias = _typing.Literal["_approval_reason", b"_approval_reason"]  # noqa: Y015

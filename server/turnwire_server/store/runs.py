@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from turnwire import v1 as pb
 from turnwire_server.session import call_messages, receipt, run_states
-from turnwire_server.session.changes.results import RECONCILE
 from turnwire_server.session.content import clip, text_of
 from turnwire_server.session.state import LateResult, Run, SessionState
 from turnwire_server.store.databases.base import Connection, Database, for_ids, placeholders
@@ -80,8 +79,7 @@ async def save(connection: Connection, tenant: str, run: Run, now: float, lease_
 async def add_settlement(connection: Connection, late: LateResult) -> None:
     """Adds it to the receipts of the runs that have ended with the call unknown. A live run's fold does its own."""
     settlement = call_messages.settlement(late)
-    is_a_principals = late.answer.event.tool_returned.resolved_by not in ("", RECONCILE)
-    if is_a_principals and not any(hook.after for hook in late.call.hooks):
+    if late.answer.has_no_plugin_hook and not any(hook.after for hook in late.call.hooks):
         settlement.text = clip(text_of(late.answer.returned.output.content, "\n"), MAX_SETTLEMENT_BYTES)
     sql = f"UPDATE runs SET info = info WHERE run_id IN ($1, $2) AND NOT {IS_LIVE} RETURNING info"
     for (stored,) in await connection.execute(sql, late.call.info.run_id, late.call.info.child_run_id):

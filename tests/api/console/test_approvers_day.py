@@ -1,6 +1,7 @@
 """The console does what its buttons say, and only what a person meant."""
 
 import asyncio
+import re
 
 import pytest
 from playwright.async_api import expect
@@ -139,6 +140,10 @@ async def test_a_full_list_begins_with_the_most_urgent_and_keeps_what_is_typed(c
     await expect(shown).to_contain_text(["4"])
 
 
+def kind_of(address):
+    return re.split("[_?#]", address)[0]
+
+
 async def test_each_token_is_offered_only_what_works(console, page, model):
     scopes = ("approve", "read", "admin")
     service = await console(principal("all") + "".join(principal(each, scopes=[each]) for each in scopes), token="all")
@@ -156,10 +161,12 @@ async def test_each_token_is_offered_only_what_works(console, page, model):
             await page.goto(f"http://{service.http_address}{path}")
             await expect(page.locator("#sign-out")).to_be_visible()
             assert "cannot be shown" not in await page.locator("main").inner_text(), (scope, path)
-            paths = await page.locator('a[href^="/"]').evaluate_all("links => links.map(link => link.pathname)")
+            paths = await page.locator('a[href^="/"]').evaluate_all(
+                "links => links.map(link => link.getAttribute('href'))"
+            )
             # One page of each kind is enough.
-            kinds = {each.partition("_")[0] for each in found}
-            found.update({kind: each for each in paths if (kind := each.partition("_")[0]) not in kinds}.values())
+            kinds = set(map(kind_of, found))
+            found.update({kind_of(each): each for each in paths if kind_of(each) not in kinds}.values())
             if scope == "read":
                 assert await page.locator("form[data-rpc] button:visible").count() == 0, path
         assert len(visited) > 1

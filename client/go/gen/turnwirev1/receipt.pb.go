@@ -517,7 +517,7 @@ type Settlement struct {
 	SettledBy string `protobuf:"bytes,4,opt,name=settled_by,json=settledBy,proto3" json:"settled_by,omitempty"`
 	// It failed, and may have taken effect first.
 	InDoubt bool `protobuf:"varint,5,opt,name=in_doubt,json=inDoubt,proto3" json:"in_doubt,omitempty"`
-	// What a principal supplied after the run had ended, cut at 1 KiB. Empty if a host's `after_tool` hook
+	// What a principal supplied after the run had ended, cut at 1 KiB. Empty if an `after_tool` hook
 	// must see it first. The session's next run logs all of it as a note.
 	Text          string `protobuf:"bytes,6,opt,name=text,proto3" json:"text,omitempty"`
 	unknownFields protoimpl.UnknownFields

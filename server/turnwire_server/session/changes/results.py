@@ -11,9 +11,13 @@ RECONCILE = "reconcile"
 _NEVER_BEGAN = pb.ToolOutput(content=[pb.Block(text="Not run: its host never began it.")], is_error=True)
 
 
-def resolve(tx: Transaction, call: ResolvableCall, output: pb.ToolOutput, resolved_by: str) -> None:
+def resolve(
+    tx: Transaction, call: ResolvableCall, output: pb.ToolOutput, resolved_by: str, *, has_no_plugin_hook: bool = False
+) -> None:
     """Log a result that did not come from the call's own delivery, and audit it."""
-    add_answer(tx, result_record(call.info.call_id, output, resolved_by), call.info.run_id)
+    record = result_record(call.info.call_id, output, resolved_by)
+    record.has_no_plugin_hook = has_no_plugin_hook
+    add_answer(tx, record, call.info.run_id)
     tx.audit("resolved", resolved_by, call.info, "it failed" if output.is_error else "it succeeded")
 
 
