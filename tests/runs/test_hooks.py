@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.events import of, results, statuses, until
-from turnwire import Deny, Tier, text_of, tool
+from turnwire import Deny, OutcomeUnknown, Tier, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Gate, Reply
 from turnwire_server.plugins import Block
@@ -226,3 +226,17 @@ async def test_a_call_that_waits_for_its_hook_can_be_stopped(client, model, fini
 async def test_a_bad_plugin_is_named_at_start_up(serve, name, problem):
     with pytest.raises(ConfigError, match=problem):
         await serve(f'plugins = ["{name}"]')
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+async def test_a_receipt_quotes_a_late_result_only_if_no_plugin_would_mask_it(plugged, is_masked):
+    @tool
+    async def pay() -> str:
+        raise OutcomeUnknown("The bank hung up.")
+
+    client = await plugged(**{"after_tool" if is_masked else "on_run_end": lambda *_: None})
+    lost = await client.invoke("pay", {}, tools=[pay])
+    [call] = [each async for each in client.list_calls()]
+    await client.resolve_call(lost.session_id, call.call_id, "card 4242")
+    [settlement] = (await client.get_run(lost.run_id)).receipt.settlements
+    assert settlement.text == ("" if is_masked else "card 4242")
