@@ -40,6 +40,12 @@ def built(tmp_path_factory):
     return folder
 
 
+async def test_the_consoles_scripts_pass_the_same_linter(built):
+    toolchains.call(
+        toolchains.ROOT / "server/turnwire_server/api/http/console", built / "node_modules/.bin/biome", "ci"
+    )
+
+
 @shared
 async def browser():
     async with chromium() as launched:

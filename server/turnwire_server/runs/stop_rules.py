@@ -10,6 +10,7 @@ from turnwire_server.session.changes.runs import ABORTED, Ending, failed
 from turnwire_server.session.content import calls_of
 from turnwire_server.session.receipt import spent_tokens, spent_usd
 from turnwire_server.session.state import Run, SessionState
+from turnwire_server.util.wording import count
 
 DEFAULT_MAX_REPEATS = 3
 MAX_INVALID_STEPS = 5
@@ -94,7 +95,7 @@ def cut_off(run: Run, stop: pb.ModelStop.ValueType) -> Ending | None:
     if stop == pb.MODEL_STOP_REFUSAL:
         return failed(pb.STOP_REASON_REFUSED, "the model refused to answer")
     if on_last_step(run):
-        return failed(pb.STOP_REASON_STEP_LIMIT, f"the run used its {run.plan.agent.max_steps} steps")
+        return failed(pb.STOP_REASON_STEP_LIMIT, f"the run used its {count(run.plan.agent.max_steps, 'step')}")
     if stop == pb.MODEL_STOP_LENGTH and not run.calls:
         return failed(pb.STOP_REASON_OUTPUT_LIMIT, "the reply reached the model's output limit")
     return None

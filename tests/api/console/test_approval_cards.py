@@ -18,10 +18,11 @@ async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(
 
     grounds = ["'known': Write only to whom", f"to[0] {EVIL} first in read_inbox at step 1; the user never typed it"]
     shown = await inbox("boss")
-    assert all(text in shown for text in [*grounds, "Approve Deny"])
+    assert all(text in shown for text in [*grounds, "Approve anyway Deny"])
+    assert "Select send" not in (await service.http.get("/", headers={"authorization": "Bearer boss"})).text
     for token in ("shop", "clerk", signed("ann", "run approve")):
         shown = await inbox(token)
-        assert "for someone else to decide" in shown and "Approve Deny" not in shown
+        assert "for someone else to decide" in shown and "Approve anyway Deny" not in shown
     assert "boss" not in shown and "Write only" not in shown
     assert "Select send" not in (await service.http.get("/")).text
 

@@ -3,12 +3,12 @@
 import pytest
 
 from tests.api.console.test_pages import words_on
+from tests.api.console.visiting import press
 from tests.promises.credentials.crm import config
 from turnwire import ToolOutput
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 async def test_a_card_offers_what_works_and_has_no_link(web, crm, shop):
     service = await web(config(crm) + shop.config("newest"))
     client = service.client
@@ -24,3 +24,18 @@ async def test_a_card_offers_what_works_and_has_no_link(web, crm, shop):
     await client.resolve_call(ordering.session_id, ordering.pending_calls[0].call_id, ToolOutput("", is_error=True))
     await client.wait(ordering)
     assert "Declined by" in await words_on(service, page)
+
+
+@pytest.mark.browser
+async def test_a_form_is_filled_in_field_by_field(web, shop, page):
+    service = await web(shop.config("newest"))
+    for form, field, value in (("delivery", "boxes", "3"), ("consent", "sure", "yes")):
+        asked = await service.client.invoke(
+            "order", {"item": "tea", "form": form}, mcp_servers=["shop"], user_key="ann"
+        )
+        await page.goto(f"http://{service.http_address}/")
+        await page.get_by_label(field).press_sequentially(value)
+        await press(page, "Send the answer")
+        await page.get_by_text("Nothing needs you").wait_for()
+        await service.client.wait(asked)
+    assert shop.orders == [("tea", {"boxes": 3, "speed": "slow"}), ("tea", {"sure": True})]

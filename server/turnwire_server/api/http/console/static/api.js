@@ -21,7 +21,10 @@ export function signOut() {
 }
 
 export function request(address, { headers, ...options } = {}) {
-  return fetch(address, { ...options, headers: { ...headers, ...(token() && { authorization: `Bearer ${token()}` }) } });
+  return fetch(address, {
+    ...options,
+    headers: { ...headers, ...(token() && { authorization: `Bearer ${token()}` }) },
+  });
 }
 
 /** Makes a unary RPC, such as "AgentService/Send". A refusal is thrown. */

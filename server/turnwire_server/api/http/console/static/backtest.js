@@ -19,7 +19,8 @@ export function backtest({ draft, agent }, findings) {
 
   function take({ progress, report }) {
     for (const { index = 0, failed = [], ...facts } of report?.rules ?? []) {
-      const rule = Object.assign((rules[index] ??= { failed: [] }), facts);
+      rules[index] ??= { failed: [] };
+      const rule = Object.assign(rules[index], facts);
       for (const each of failed) rule.failed.push(each);
     }
     for (const each of report?.letThrough ?? []) letThrough.push(each);
@@ -45,22 +46,37 @@ export function backtest({ draft, agent }, findings) {
       }
       return seen.size - before;
     });
-    return [`Of ${count(totals.calls, "stored call")}, the draft would have stopped ${stopped} and asked about ${asked}.`, "plain"];
+    return [
+      `Of ${count(totals.calls, "stored call")}, the draft would have stopped ${stopped} and asked about ${asked}.`,
+      "plain",
+    ];
   }
 
-  return { rpc: "AdminService/BacktestRules", request: { draftToml: draft.value, agent: agent.value.trim() }, take, verdict };
+  return {
+    rpc: "AdminService/BacktestRules",
+    request: { draftToml: draft.value, agent: agent.value.trim() },
+    take,
+    verdict,
+  };
 }
 
 /** How many calls a rule judged is known only once the report `isWhole`. */
 function ruleCard({ name, match, require, otherwise, judged, failed, unmatchedPatterns = [] }, isWhole) {
   const [fate, tone] = FATES[otherwise];
   const tally = isWhole ? `${failed.length} of ${count(judged, "call")}` : `${count(failed.length, "call")} so far`;
-  const doubts = unmatchedPatterns.map((pattern) => `It reads the results of “${pattern}”, and there were none. Is that spelt right?`);
+  const doubts = unmatchedPatterns.map(
+    (pattern) => `It reads the results of “${pattern}”, and there were none. Is that spelt right?`,
+  );
   if (isWhole && !judged) doubts.push(`“${match}” matched no call, so this rule was not tried.`);
   return element(
     "section",
     "card",
-    element("header", "", element("h3", "", name), judged || !isWhole ? element("span", `pill ${failed.length ? tone : "good"}`, `${tally} ${fate}`) : false),
+    element(
+      "header",
+      "",
+      element("h3", "", name),
+      judged || !isWhole ? element("span", `pill ${failed.length ? tone : "good"}`, `${tally} ${fate}`) : false,
+    ),
     element("code", "text quiet", require),
     ...doubts.map((doubt) => element("p", "banner attention", doubt)),
     callList(failed, ({ error }) => error && `The rule had no value, which may be its own mistake: ${error}`),
@@ -75,7 +91,11 @@ function approvalsCard({ approvalsGiven, approvalsSpared = 0 }, letThrough) {
     "card",
     element("h3", "", "If these rules took the approver's place"),
     element("p", "", `Of ${count(approvalsGiven, "approval")} given, they would have spared ${approvalsSpared}.`),
-    element("p", letThrough.length ? "warning" : "", `They would have let through ${count(letThrough.length, "call")} that an approver denied or edited.`),
+    element(
+      "p",
+      letThrough.length ? "warning" : "",
+      `They would have let through ${count(letThrough.length, "call")} that an approver denied or edited.`,
+    ),
     element("p", "quiet", "That is with only the draft's own tiers: a tool that keeps a tier of its own still asks."),
     callList(letThrough, overruled),
   );
@@ -87,11 +107,19 @@ function callList(items, remarkOn) {
     return element(
       "li",
       "",
-      element("p", "about", element("code", "text", element("b", "", toolName), " ", argumentsExcerpt), when(time), runLink(runId, "See the run")),
+      element(
+        "p",
+        "about",
+        element("code", "text", element("b", "", toolName), " ", argumentsExcerpt),
+        when(time),
+        runLink(runId, "See the run"),
+      ),
       remarkOn(item) && element("p", "text warning", remarkOn(item)),
     );
   };
   const more = items.length - CALLS_SHOWN;
-  const rest = more > 0 && element("li", "quiet", `And ${count(more, "more call")}, which “turnwire rules backtest --json” lists.`);
+  const rest =
+    more > 0 &&
+    element("li", "quiet", `And ${count(more, "more call")}, which “turnwire rules backtest --json” lists.`);
   return items.length > 0 && element("ol", "judged", ...items.slice(0, CALLS_SHOWN).map(row), rest);
 }

@@ -1,6 +1,6 @@
 // Sends what is typed in the chat: each message once, however often it is sent, and with nothing typed meanwhile lost.
 
-import { Unanswered, call } from "./api.js";
+import { call, Unanswered } from "./api.js";
 import { load } from "./page.js";
 import { tell } from "./toast.js";
 
@@ -32,7 +32,10 @@ async function sendAll(form, queue) {
     tell("");
   } catch (error) {
     box.value = [...queue.waiting.splice(0), box.value].filter(Boolean).join("\n");
-    tell(error instanceof Unanswered ? "The server did not answer. Send again: it will not run twice." : error.message, true);
+    tell(
+      error instanceof Unanswered ? "The server did not answer. Send again: it will not run twice." : error.message,
+      true,
+    );
   }
   queue.isSending = false;
   await load();
@@ -45,7 +48,13 @@ async function sendStartOf(form, text) {
   const start =
     earlier && text.startsWith(textOf(earlier))
       ? earlier
-      : { requestId: newId(), agent: { name: agent.value }, sessionId: session.value, onBusy: "ON_BUSY_STEER", input: [{ text }] };
+      : {
+          requestId: newId(),
+          agent: { name: agent.value },
+          sessionId: session.value,
+          onBusy: "ON_BUSY_STEER",
+          input: [{ text }],
+        };
   unanswered.delete(form);
   const { ack } = await call("AgentService/Send", { start }).catch((error) => {
     if (error instanceof Unanswered) unanswered.set(form, start);

@@ -21,6 +21,8 @@ export function when(dateTime) {
 }
 
 /** It opens another tab, since leaving the page would lose the report. Only an opener's tabs are signed in as it is. */
-export const runLink = (runId, text) => Object.assign(element("a", "", text), { href: `/console/runs/${runId}`, target: "_blank", rel: "opener" });
+export const runLink = (runId, text) =>
+  Object.assign(element("a", "", text), { href: `/console/runs/${runId}`, target: "_blank", rel: "opener" });
 
-export const count = (number, noun) => `${Number(number ?? 0).toLocaleString("en")} ${noun}${Number(number) === 1 ? "" : "s"}`;
+export const count = (number, noun) =>
+  `${Number(number ?? 0).toLocaleString("en")} ${noun}${Number(number) === 1 ? "" : "s"}`;

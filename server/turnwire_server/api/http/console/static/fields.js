@@ -47,7 +47,13 @@ export function validate(field) {
 
 function typedJson({ dataset: { kind }, value }) {
   if (kind === "text") return JSON.stringify(value);
-  if (kind === "lines") return JSON.stringify(value.split("\n").map((line) => line.trim()).filter(Boolean));
+  if (kind === "lines")
+    return JSON.stringify(
+      value
+        .split("\n")
+        .map((line) => line.trim())
+        .filter(Boolean),
+    );
   return value.trim();
 }
 

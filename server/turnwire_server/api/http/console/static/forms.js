@@ -36,7 +36,10 @@ export async function submitSelected(group, action) {
   const cards = [...group.querySelectorAll("[data-pick]:checked")].map((box) => box.closest("article"));
   const buttons = cards.map((card) => card.querySelector(`[data-action="${action}"]`)).filter(Boolean);
   if (!buttons.every((button) => button.formNoValidate || button.form.reportValidity())) return;
-  const edits = buttons.map(editsOf).filter(Boolean).map((each) => `\nOne${each}.`);
+  const edits = buttons
+    .map(editsOf)
+    .filter(Boolean)
+    .map((each) => `\nOne${each}.`);
   if (!buttons.length) return tell(`None of those has a button to ${action}.`);
   if (!confirm(`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?${edits.join("")}`)) return;
   const requests = new Map(buttons.map((button) => [button, requestOf(button.form, button)]));
@@ -48,14 +51,19 @@ export async function submitSelected(group, action) {
   }
   group.querySelector("[data-pick-all]").checked = false;
   const reasons = [...new Set(refusals)].slice(0, 3);
-  tell([`${buttons.length - refusals.length} of ${cards.length} done.`, ...reasons, ...left].join(" "), refusals.length > 0);
+  tell(
+    [`${buttons.length - refusals.length} of ${cards.length} done.`, ...reasons, ...left].join(" "),
+    refusals.length > 0,
+  );
   await load();
 }
 
 document.addEventListener("input", ({ target }) => target.form && showEdits(target.form));
 document.addEventListener("click", ({ target }) => target.matches("[data-undo]") && undoEdits(target.form));
 // A field that is refused must be in view to say why.
-document.addEventListener("invalid", ({ target }) => target.closest("details")?.toggleAttribute("open", true), { capture: true });
+document.addEventListener("invalid", ({ target }) => target.closest("details")?.toggleAttribute("open", true), {
+  capture: true,
+});
 
 const editsOf = (button) => button?.querySelector("[data-edits]")?.textContent ?? "";
 
@@ -70,7 +78,9 @@ function requestOf(form, button) {
 
 function put(message, path, value) {
   const steps = path.split(".");
-  const holder = steps.slice(0, -1).reduce((at, step, index) => (at[step] ??= steps[index + 1] === "0" ? [] : {}), message);
+  const holder = steps
+    .slice(0, -1)
+    .reduce((at, step, index) => (at[step] ??= steps[index + 1] === "0" ? [] : {}), message);
   holder[steps.at(-1)] = value;
 }
 

@@ -5,7 +5,11 @@ import { isEdited } from "./fields.js";
 import { steadily } from "./steady.js";
 
 const OF_THE_BROWSER = new Set(["open", "aria-busy", "aria-disabled"]);
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+];
 const relative = new Intl.RelativeTimeFormat("en", { numeric: "always", style: "short" });
 const absolute = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "long" });
 let lastBegun = 0;
@@ -74,7 +78,12 @@ export function keepingChatInView(change, unbidden = true) {
 export function prepare(page) {
   tellTimes(page);
   page.getElementById("sign-out")?.toggleAttribute("hidden", !token());
-  const closed = new RegExp(`^(${page.getElementById("page").dataset.closed.replace(/\{\w+\}/g, "[^/]+").replaceAll(" ", "|")})$`);
+  const closed = new RegExp(
+    `^(${page
+      .getElementById("page")
+      .dataset.closed.replace(/\{\w+\}/g, "[^/]+")
+      .replaceAll(" ", "|")})$`,
+  );
   for (const link of page.querySelectorAll('a[href^="/"]')) {
     if (closed.test(new URL(link.getAttribute("href"), location).pathname)) link.removeAttribute("href");
   }
@@ -96,7 +105,8 @@ function keepWhatIsBeingAnswered(fresh) {
   for (const card of document.querySelectorAll(".cards > article")) {
     const isBegun = [...card.querySelectorAll("input:not([type=checkbox]), textarea, select")].some(isEdited);
     const list = fresh.getElementById(card.parentElement.id);
-    if (isBegun && list?.hasAttribute("data-overflows") && !fresh.getElementById(card.id)) list.append(card.cloneNode(true));
+    if (isBegun && list?.hasAttribute("data-overflows") && !fresh.getElementById(card.id))
+      list.append(card.cloneNode(true));
   }
 }
 

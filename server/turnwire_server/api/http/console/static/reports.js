@@ -14,7 +14,8 @@ export async function runReport(form) {
   const { start, stop } = form.elements;
   const [report, standing, findings] = ["report", "standing", "findings"].map((id) => document.getElementById(id));
   const tell = (text, tone) => Object.assign(standing, { textContent: text, className: `banner text ${tone}` });
-  const { signal } = (running = new AbortController());
+  running = new AbortController();
+  const { signal } = running;
   stop.onclick = () => running.abort();
   [start.disabled, stop.hidden, report.hidden] = [true, false, false];
   findings.replaceChildren();

@@ -20,7 +20,10 @@ export function steadily(change, unbidden) {
     if (before.get(control) === appearance(control)) continue;
     control.ariaDisabled = "true";
     clearTimeout(timers.get(control));
-    timers.set(control, setTimeout(() => (control.ariaDisabled = null), UNSTEADY_MS));
+    timers.set(
+      control,
+      setTimeout(() => (control.ariaDisabled = null), UNSTEADY_MS),
+    );
     // Someone who has looked away may click much later, without moving.
     if (unbidden && control === pointedAt) underPointer = { control, ...pointer };
   }
