@@ -124,3 +124,19 @@ async def test_what_the_draft_would_have_spared_and_let_through(client):
     assert await outcome(SMALL + rule(None, tier="confirm_once")) == (1, [20, 30])
     for cap in ("ask_above", "per_call"):
         assert await outcome(SMALL + rule(None, limit=f"{{ argument = 'cents', {cap} = 25 }}")) == (1, [20])
+
+
+async def test_a_draft_that_loosens_a_rule_lists_the_calls_that_the_rule_blocked(serve):
+    client = (await serve(SMALL + rule(None, limit="{ argument = 'cents', per_call = 1000 }"))).client
+    await client.ask(
+        calling(cents=5) + calling(cents=200) + calling(cents=900) + calling(cents=5000), tools=[Till().tool]
+    )
+
+    async def unblocked(draft):
+        report = await client.backtest_rules(draft)
+        assert report.calls == 1
+        return [json.loads(each.arguments_excerpt)["cents"] for each in report.unblocked]
+
+    assert await unblocked(rule("true")) == await unblocked(rule("false", otherwise="log")) == [200, 900]
+    assert await unblocked(rule("args.cents < 500", otherwise="ask")) == [200]
+    assert await unblocked(SMALL) == await unblocked(rule("true", match="other")) == []

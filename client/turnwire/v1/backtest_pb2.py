@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from turnwire.v1 import event_pb2 as turnwire_dot_v1_dot_event__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aturnwire/v1/backtest.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/event.proto\";\n\x10\x42\x61\x63ktestProgress\x12\x15\n\rsessions_read\x18\x01 \x01(\x03\x12\x10\n\x08sessions\x18\x02 \x01(\x03\"\xab\x01\n\x0e\x42\x61\x63ktestReport\x12&\n\x05rules\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.RuleReport\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x03\x12\x17\n\x0f\x61pprovals_given\x18\x03 \x01(\x03\x12\x18\n\x10\x61pprovals_spared\x18\x04 \x01(\x03\x12/\n\x0blet_through\x18\x05 \x03(\x0b\x32\x1a.turnwire.v1.OverruledCall\"\xc0\x01\n\nRuleReport\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05place\x18\x03 \x01(\t\x12\r\n\x05match\x18\x04 \x01(\t\x12\x0f\n\x07require\x18\x05 \x01(\t\x12\x11\n\totherwise\x18\x06 \x01(\t\x12\x0e\n\x06judged\x18\x07 \x01(\x03\x12\'\n\x06\x66\x61iled\x18\x08 \x03(\x0b\x32\x17.turnwire.v1.FailedCall\x12\x1a\n\x12unmatched_patterns\x18\t \x03(\t\"B\n\nFailedCall\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.StoredCall\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"f\n\rOverruledCall\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.StoredCall\x12.\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0b\x32\x1c.turnwire.v1.ApprovalDecided\"\x99\x01\n\nStoredCall\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12(\n\x04time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x11\x61rguments_excerpt\x18\x06 \x01(\tBT\n\x0eio.turnwire.v1B\rBacktestProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aturnwire/v1/backtest.proto\x12\x0bturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/event.proto\";\n\x10\x42\x61\x63ktestProgress\x12\x15\n\rsessions_read\x18\x01 \x01(\x03\x12\x10\n\x08sessions\x18\x02 \x01(\x03\"\xd7\x01\n\x0e\x42\x61\x63ktestReport\x12&\n\x05rules\x18\x01 \x03(\x0b\x32\x17.turnwire.v1.RuleReport\x12\r\n\x05\x63\x61lls\x18\x02 \x01(\x03\x12\x17\n\x0f\x61pprovals_given\x18\x03 \x01(\x03\x12\x18\n\x10\x61pprovals_spared\x18\x04 \x01(\x03\x12/\n\x0blet_through\x18\x05 \x03(\x0b\x32\x1a.turnwire.v1.OverruledCall\x12*\n\tunblocked\x18\x06 \x03(\x0b\x32\x17.turnwire.v1.StoredCall\"\xc0\x01\n\nRuleReport\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05place\x18\x03 \x01(\t\x12\r\n\x05match\x18\x04 \x01(\t\x12\x0f\n\x07require\x18\x05 \x01(\t\x12\x11\n\totherwise\x18\x06 \x01(\t\x12\x0e\n\x06judged\x18\x07 \x01(\x03\x12\'\n\x06\x66\x61iled\x18\x08 \x03(\x0b\x32\x17.turnwire.v1.FailedCall\x12\x1a\n\x12unmatched_patterns\x18\t \x03(\t\"B\n\nFailedCall\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.StoredCall\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"f\n\rOverruledCall\x12%\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x17.turnwire.v1.StoredCall\x12.\n\x08\x64\x65\x63ision\x18\x02 \x01(\x0b\x32\x1c.turnwire.v1.ApprovalDecided\"\x99\x01\n\nStoredCall\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x03 \x01(\t\x12\x11\n\ttool_name\x18\x04 \x01(\t\x12(\n\x04time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x19\n\x11\x61rguments_excerpt\x18\x06 \x01(\tBT\n\x0eio.turnwire.v1B\rBacktestProtoP\x01Z#turnwire/gen/turnwire/v1;turnwirev1\xaa\x02\x0bTurnwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,13 +37,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKTESTPROGRESS']._serialized_start=101
   _globals['_BACKTESTPROGRESS']._serialized_end=160
   _globals['_BACKTESTREPORT']._serialized_start=163
-  _globals['_BACKTESTREPORT']._serialized_end=334
-  _globals['_RULEREPORT']._serialized_start=337
-  _globals['_RULEREPORT']._serialized_end=529
-  _globals['_FAILEDCALL']._serialized_start=531
-  _globals['_FAILEDCALL']._serialized_end=597
-  _globals['_OVERRULEDCALL']._serialized_start=599
-  _globals['_OVERRULEDCALL']._serialized_end=701
-  _globals['_STOREDCALL']._serialized_start=704
-  _globals['_STOREDCALL']._serialized_end=857
+  _globals['_BACKTESTREPORT']._serialized_end=378
+  _globals['_RULEREPORT']._serialized_start=381
+  _globals['_RULEREPORT']._serialized_end=573
+  _globals['_FAILEDCALL']._serialized_start=575
+  _globals['_FAILEDCALL']._serialized_end=641
+  _globals['_OVERRULEDCALL']._serialized_start=643
+  _globals['_OVERRULEDCALL']._serialized_end=745
+  _globals['_STOREDCALL']._serialized_start=748
+  _globals['_STOREDCALL']._serialized_end=901
 # @@protoc_insertion_point(module_scope)

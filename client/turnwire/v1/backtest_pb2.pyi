@@ -57,6 +57,7 @@ class BacktestReport(_message.Message):
     APPROVALS_GIVEN_FIELD_NUMBER: _builtins.int
     APPROVALS_SPARED_FIELD_NUMBER: _builtins.int
     LET_THROUGH_FIELD_NUMBER: _builtins.int
+    UNBLOCKED_FIELD_NUMBER: _builtins.int
     calls: _builtins.int
     """The calls that the request chose, whether or not a rule matches them."""
     approvals_given: _builtins.int
@@ -73,6 +74,12 @@ class BacktestReport(_message.Message):
     def let_through(self) -> _containers.RepeatedCompositeFieldContainer[Global___OverruledCall]:
         """The calls that the draft would likewise have let through, though an approver denied or edited them."""
 
+    @_builtins.property
+    def unblocked(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredCall]:
+        """The calls that a rule blocked, and that the draft's rules with `require` match and would neither block nor
+        ask about. They are in no other list or count.
+        """
+
     def __init__(
         self,
         *,
@@ -81,10 +88,11 @@ class BacktestReport(_message.Message):
         approvals_given: _builtins.int = ...,
         approvals_spared: _builtins.int = ...,
         let_through: _abc.Iterable[Global___OverruledCall] | None = ...,
+        unblocked: _abc.Iterable[Global___StoredCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals_given", b"approvals_given", "approvals_spared", b"approvals_spared", "calls", b"calls", "let_through", b"let_through", "rules", b"rules"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvals_given", b"approvals_given", "approvals_spared", b"approvals_spared", "calls", b"calls", "let_through", b"let_through", "rules", b"rules", "unblocked", b"unblocked"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

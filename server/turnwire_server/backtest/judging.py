@@ -14,7 +14,7 @@ from turnwire_server.policy.evidence import Evidence
 from turnwire_server.policy.gates import Breach, GatedCall, apply_tiers
 from turnwire_server.policy.rules import as_meant_for, takes_turns
 from turnwire_server.session.bound_tools import tool_id
-from turnwire_server.session.passages import Closed, Decided, Gated
+from turnwire_server.session.passages import BlockedByRule, Closed, Decided, Gated
 from turnwire_server.session.record_pb2 import BoundTool, Passage
 from turnwire_server.session.state import SessionState
 from turnwire_server.util.ids import derived_id
@@ -66,13 +66,15 @@ class Judge:
         self._grants: defaultdict[str, dict[str, str]] = defaultdict(dict)
         """By session: only the tools that the draft would have asked about once, and that were then let run."""
 
-    async def take(self, entry: Passage | Gated | Decided | Closed) -> None:
+    async def take(self, entry: Passage | Gated | BlockedByRule | Decided | Closed) -> None:
         match entry:
             case Passage():
                 await self._evidence.take(entry)
                 self._report.add_result(entry.tool_names)
             case Gated():
                 await self._judge(entry)
+            case BlockedByRule(gate) if self._is_of_agent(gate) and gate.time >= self._selection.since:
+                self._judge_blocked(gate)
             case Decided() if entry.call_id in self._calls:
                 self._decided(self._calls[entry.call_id], entry.decision)
             case Closed():
@@ -96,11 +98,21 @@ class Judge:
         if gate.approval is None:
             self._grant(gate)
 
-    def _begin(self, gate: Gated, rules: Draft) -> _JudgedCall:
+    def _judge_blocked(self, gate: Gated) -> None:
+        """A draft that loosens a rule must not look clean because that rule has worked."""
+        rules = [rule for rule in self._selection.rules_for(_tool_of(gate)).values() if rule.requirement]
+        breaches = verdicts.breaches(self._evidence, rules, gate.run, gate.call, gate.time) if rules else []
+        if rules and all(breach.rule.otherwise == "log" for breach in breaches):
+            self._report.add_unblocked(gate)
+
+    def _is_of_agent(self, gate: Gated) -> bool:
         run = gate.run
         delegating = self._calls.get(derived_id("call", run.id))
         is_named = self._selection.agent in (run.info.name, run.plan.agent.name) or not self._selection.agent
-        is_of_agent = is_named or (delegating is not None and delegating.is_of_agent)
+        return is_named or (delegating is not None and delegating.is_of_agent)
+
+    def _begin(self, gate: Gated, rules: Draft) -> _JudgedCall:
+        is_of_agent = self._is_of_agent(gate)
         call = self._calls[gate.call.call_id] = _JudgedCall(
             gate, is_of_agent, is_of_agent and gate.time >= self._selection.since
         )

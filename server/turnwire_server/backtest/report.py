@@ -47,6 +47,9 @@ class GrowingReport:
         overruled.decision.arguments_json = clip(decision.arguments_json, EXCERPT_BYTES)
         self._describe(overruled.call, gate, None)
 
+    def add_unblocked(self, gate: Gated) -> None:
+        self._describe(self._part.unblocked.add(), gate, "unblocked")
+
     def next_part(self) -> pb.BacktestReport:
         part = self._part
         self._part, self._rules_in_part, self.unsent = pb.BacktestReport(), {}, 0

@@ -11,7 +11,7 @@ from turnwire_server.backtest.judging import Judge, Selection
 from turnwire_server.backtest.report import GrowingReport
 from turnwire_server.backtest.spare_time import Slots, SpareTimeReader
 from turnwire_server.policy import validation
-from turnwire_server.session.passages import Gated
+from turnwire_server.session.passages import BlockedByRule, Gated
 from turnwire_server.store import runs, sessions
 from turnwire_server.store.log import Log
 from turnwire_server.util.errors import Refused
@@ -83,7 +83,8 @@ class _Backtest(SpareTimeReader):
         if derived_id("run", session_id) in await runs.ids_in(self._log.database, session_id):
             return False
         entries = self.own(session_id, True, self._selection.takes_turns)
-        return any([isinstance(each, Gated) and each.time >= self._selection.since async for each in entries])
+        gates = [each.at if isinstance(each, BlockedByRule) else each async for each in entries]
+        return any(isinstance(each, Gated) and each.time >= self._selection.since for each in gates)
 
     async def _was_deleted(self, session_id: str) -> bool:
         heads = await sessions.heads(self._log.database, [session_id])

@@ -164,6 +164,10 @@ def _show_text(report: pb.BacktestReport, link: Link) -> None:
         _show_call(
             each.call, link, with_reason(f"{what} by {decision.approver or decision.principal}", decision.reason)
         )
+    if report.unblocked:
+        show(f"Its rules would have passed {count(len(report.unblocked), 'call')} that a rule blocked.", "red")
+    for call in report.unblocked:
+        _show_call(call, link)
 
 
 def _show_rule(rule: pb.RuleReport, link: Link) -> None:
@@ -202,6 +206,7 @@ def _show_json(report: pb.BacktestReport) -> None:
         show(", " * bool(rule.index), end="")
         _show_object(about, "failed", (_named(each.call) | {"error": each.error} for each in rule.failed))
     totals = {name: getattr(report, name) for name in ("calls", "approvals_given", "approvals_spared")}
+    totals["unblocked"] = list(map(_named, report.unblocked))
     _show_object(totals, "let_through", map(_overruled, report.let_through), opening="], ")
     show()
 

@@ -10,6 +10,8 @@ import orjson
 
 MAX_KEY_PARTS = 8
 MAX_KEY_BYTES = 1024
+_UUID = re.compile(r"(?:urn:uuid:|\{)?([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{12})\}?")
+_PADDED_NUMBER = re.compile(r"#? ?0*([1-9][0-9]*|0)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MAX_EXPONENT = 400
 
@@ -43,11 +45,16 @@ def digest(arguments_json: str) -> bytes:
 def key_value(value: object) -> str:
     """One part of a key, from a value whose numbers were read as text. Raises ValueError with what is wrong with it.
 
-    A model that rewords a call changes case and spacing too, and a needless approval is the smaller harm.
+    A model that rewords a call respells its ids too, and a needless approval is the smaller harm.
     """
     text = value.strip() if isinstance(value, str) else orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
     if value is None or text in ("", "[]", "{}"):
         raise ValueError("is missing or empty")
     if len(text.encode()) > MAX_KEY_BYTES:
         raise ValueError(f"is over the limit of {MAX_KEY_BYTES} bytes")
-    return _one_form(text) if _NUMBER.fullmatch(text) else text.casefold()
+    text = text.casefold()
+    if uuid := _UUID.fullmatch(text):
+        text = "".join(uuid.groups())
+    if padded := _PADDED_NUMBER.fullmatch(text):
+        text = padded[1]
+    return _one_form(text) if _NUMBER.fullmatch(text) else text

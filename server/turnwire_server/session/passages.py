@@ -22,7 +22,7 @@ from turnwire_server.session.bound_tools import (
     callable_tools,
     is_finder,
 )
-from turnwire_server.session.content import seconds_of
+from turnwire_server.session.content import seconds_of, text_of
 from turnwire_server.session.documents import contents
 from turnwire_server.session.numbering import READING_TOOLS
 from turnwire_server.session.record_pb2 import BoundTool, Passage, Plan, Record
@@ -41,6 +41,8 @@ _RELAYING_TOOLS = (
 _REFERENCED_TEXT = ("--- @file:", "--- @folder:")
 """How the block begins in which a message's references are expanded."""
 _NEVER_RAN = (pb.TOOL_STATUS_BLOCKED, pb.TOOL_STATUS_SKIPPED)
+_BLOCKED_BY_RULE = '{"error":"blocked","gate":"rule"'
+"""How such a result begins. The log names the gate nowhere else."""
 _NO_RUN = Run(pb.RunInfo(), Plan(), {})
 _PLANNING_EVENTS = ("run_queued", "run_started", "handed_off", "tools_added")
 _ALWAYS_READ = frozenset((*_PLANNING_EVENTS, "message_added", "run_ended", "forked", "call_waiting", "call_unknown"))
@@ -72,6 +74,12 @@ class Gated(NamedTuple):
     approval: pb.Approval | None
 
 
+class BlockedByRule(NamedTuple):
+    """A call that a rule kept from being sent."""
+
+    at: Gated
+
+
 class Decided(NamedTuple):
     """The answer to a call's latest approval."""
 
@@ -85,7 +93,7 @@ class Closed(NamedTuple):
     call_id: str
 
 
-Entry = Passage | SubAgentAt | AsideAt | Gated | Decided | Closed
+Entry = Passage | SubAgentAt | AsideAt | Gated | BlockedByRule | Decided | Closed
 TakesTurns = Callable[[Run, BoundTool], bool]
 
 
@@ -168,7 +176,7 @@ class PassageReader:
             case "forked":
                 return record.passages.passages
             case "tool_ended":
-                return self._ended(event.tool_ended.result, record)
+                return [*self._blocked(event), *self._ended(event.tool_ended.result, record)]
         return ()
 
     def rest(self) -> list[Entry]:
@@ -265,6 +273,15 @@ class PassageReader:
             return ()
         return self._at_its_gate(call_id, Gated(self._run, started, seconds_of(event), approval))
 
+    def _blocked(self, event: pb.Event) -> Sequence[Entry]:
+        result = event.tool_ended.result
+        if self._takes_turns is None or result.status != pb.TOOL_STATUS_BLOCKED:
+            return ()
+        started = self._calls[result.call_id].started
+        if started is None or not text_of(result.content).startswith(_BLOCKED_BY_RULE):
+            return ()
+        return self._at_its_gate(result.call_id, BlockedByRule(Gated(self._run, started, seconds_of(event), None)))
+
     def _decided(self, decision: pb.ApprovalDecided) -> Sequence[Entry]:
         for call_id, call in self._calls.items():
             if call.approval_id == decision.approval_id and call.started is not None:
@@ -274,7 +291,7 @@ class PassageReader:
                 return self._at_its_gate(call_id, Decided(call_id, decision))
         return ()
 
-    def _at_its_gate(self, call_id: str, entry: Gated | Decided) -> Sequence[Entry]:
+    def _at_its_gate(self, call_id: str, entry: Gated | BlockedByRule | Decided) -> Sequence[Entry]:
         call = self._calls[call_id]
         if self._takes_turns is None:
             return ()

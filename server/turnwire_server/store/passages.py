@@ -8,6 +8,7 @@ from contextlib import aclosing
 from turnwire import v1 as pb
 from turnwire_server.session.passages import (
     AsideAt,
+    BlockedByRule,
     Closed,
     Decided,
     Entry,
@@ -25,7 +26,7 @@ WORK_SECONDS = 0.005
 PAUSE_SECONDS = 0.001
 """Other runs' threads need a real pause to get the GIL."""
 
-Found = AsyncIterator[Passage | Gated | Decided | Closed]
+Found = AsyncIterator[Passage | Gated | BlockedByRule | Decided | Closed]
 
 
 class Conversations:

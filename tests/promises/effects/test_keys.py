@@ -20,6 +20,7 @@ from turnwire.testing import Call, Reply
 from turnwire_server.config import load_config
 from turnwire_server.util.errors import ConfigError
 
+UUID_TEXT = "0f8fad5b-d9cb-469f-a165-70867728950e"
 RULE = '[[tool_rules]]\nmatch = "refund*"\nonce_per = ["order"]\n'
 
 
@@ -35,9 +36,42 @@ async def invoked(client, made, arguments, **options):
 async def test_a_key_is_paid_once_however_it_is_written(serve, by):
     client = (await serve(RULE if by == "rule" else "")).client
     pay = anything(**{"once_per": ["order"]} if by == "tool" else {})
-    orders = [7, "7", 7.0, " 7", 8, "A-1", "a-1", "007", ["x", 1], ["x", "1"]]
+    orders = [7, "7", 7.0, " 7", 8, "A-1", "a-1", "007", ["x", 1], ["x", "1"], "#8", "A1"]
+    orders += [UUID_TEXT, UUID_TEXT.replace("-", ""), f"{{{UUID_TEXT.upper()}}}"]
     outcomes = [await invoked(client, pay, {"order": order, "n": n}) for n, order in enumerate(orders)]
-    assert outcomes == ["ok", "asks", "asks", "asks", "ok", "ok", "asks", "ok", "ok", "asks"]
+    assert outcomes == [
+        "ok",
+        "asks",
+        "asks",
+        "asks",
+        "ok",
+        "ok",
+        "asks",
+        "asks",
+        "ok",
+        "asks",
+        "asks",
+        "ok",
+        "ok",
+        "asks",
+        "asks",
+    ]
+
+
+async def test_a_key_outlasts_the_renaming_of_its_argument(client):
+    before, after = anything(once_per=["order_id"]), anything(once_per=["order"])
+    assert await invoked(client, before, {"order_id": 7}) == "ok"
+    assert [await invoked(client, after, {"order": order}) for order in (7, 8)] == ["asks", "ok"]
+
+
+async def test_two_keys_of_one_tool_are_not_confused(serve):
+    client, pay = (await serve(RULE)).client, anything(once_per=["invoice"])
+    assert [await invoked(client, pay, {"order": a, "invoice": b}) for a, b in ((1, 2), (2, 1))] == ["ok", "ok"]
+
+
+async def test_a_rule_carries_the_keys_of_a_tool_that_is_renamed(serve):
+    await invoked((await serve()).client, anything(once_per=["order"]), {"order": 7})
+    assert await invoked((await serve(RULE)).client, anything("refund_order"), {"order": 7}) == "asks"
 
 
 async def test_a_key_of_several_nested_paths(client):

@@ -90,7 +90,10 @@ type BacktestReport struct {
 	// matches the call, and the draft would neither block it nor ask. Only the draft's own tiers count.
 	ApprovalsSpared int64 `protobuf:"varint,4,opt,name=approvals_spared,json=approvalsSpared,proto3" json:"approvals_spared,omitempty"`
 	// The calls that the draft would likewise have let through, though an approver denied or edited them.
-	LetThrough    []*OverruledCall `protobuf:"bytes,5,rep,name=let_through,json=letThrough,proto3" json:"let_through,omitempty"`
+	LetThrough []*OverruledCall `protobuf:"bytes,5,rep,name=let_through,json=letThrough,proto3" json:"let_through,omitempty"`
+	// The calls that a rule blocked, and that the draft's rules with `require` match and would neither block nor
+	// ask about. They are in no other list or count.
+	Unblocked     []*StoredCall `protobuf:"bytes,6,rep,name=unblocked,proto3" json:"unblocked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -156,6 +159,13 @@ func (x *BacktestReport) GetApprovalsSpared() int64 {
 func (x *BacktestReport) GetLetThrough() []*OverruledCall {
 	if x != nil {
 		return x.LetThrough
+	}
+	return nil
+}
+
+func (x *BacktestReport) GetUnblocked() []*StoredCall {
+	if x != nil {
+		return x.Unblocked
 	}
 	return nil
 }
@@ -486,14 +496,15 @@ const file_turnwire_v1_backtest_proto_rawDesc = "" +
 	"\x1aturnwire/v1/backtest.proto\x12\vturnwire.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17turnwire/v1/event.proto\"S\n" +
 	"\x10BacktestProgress\x12#\n" +
 	"\rsessions_read\x18\x01 \x01(\x03R\fsessionsRead\x12\x1a\n" +
-	"\bsessions\x18\x02 \x01(\x03R\bsessions\"\xe6\x01\n" +
+	"\bsessions\x18\x02 \x01(\x03R\bsessions\"\x9d\x02\n" +
 	"\x0eBacktestReport\x12-\n" +
 	"\x05rules\x18\x01 \x03(\v2\x17.turnwire.v1.RuleReportR\x05rules\x12\x14\n" +
 	"\x05calls\x18\x02 \x01(\x03R\x05calls\x12'\n" +
 	"\x0fapprovals_given\x18\x03 \x01(\x03R\x0eapprovalsGiven\x12)\n" +
 	"\x10approvals_spared\x18\x04 \x01(\x03R\x0fapprovalsSpared\x12;\n" +
 	"\vlet_through\x18\x05 \x03(\v2\x1a.turnwire.v1.OverruledCallR\n" +
-	"letThrough\"\x92\x02\n" +
+	"letThrough\x125\n" +
+	"\tunblocked\x18\x06 \x03(\v2\x17.turnwire.v1.StoredCallR\tunblocked\"\x92\x02\n" +
 	"\n" +
 	"RuleReport\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x12\n" +
@@ -549,16 +560,17 @@ var file_turnwire_v1_backtest_proto_goTypes = []any{
 var file_turnwire_v1_backtest_proto_depIdxs = []int32{
 	2, // 0: turnwire.v1.BacktestReport.rules:type_name -> turnwire.v1.RuleReport
 	4, // 1: turnwire.v1.BacktestReport.let_through:type_name -> turnwire.v1.OverruledCall
-	3, // 2: turnwire.v1.RuleReport.failed:type_name -> turnwire.v1.FailedCall
-	5, // 3: turnwire.v1.FailedCall.call:type_name -> turnwire.v1.StoredCall
-	5, // 4: turnwire.v1.OverruledCall.call:type_name -> turnwire.v1.StoredCall
-	6, // 5: turnwire.v1.OverruledCall.decision:type_name -> turnwire.v1.ApprovalDecided
-	7, // 6: turnwire.v1.StoredCall.time:type_name -> google.protobuf.Timestamp
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	5, // 2: turnwire.v1.BacktestReport.unblocked:type_name -> turnwire.v1.StoredCall
+	3, // 3: turnwire.v1.RuleReport.failed:type_name -> turnwire.v1.FailedCall
+	5, // 4: turnwire.v1.FailedCall.call:type_name -> turnwire.v1.StoredCall
+	5, // 5: turnwire.v1.OverruledCall.call:type_name -> turnwire.v1.StoredCall
+	6, // 6: turnwire.v1.OverruledCall.decision:type_name -> turnwire.v1.ApprovalDecided
+	7, // 7: turnwire.v1.StoredCall.time:type_name -> google.protobuf.Timestamp
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_turnwire_v1_backtest_proto_init() }

@@ -14,11 +14,11 @@ from turnwire_server.store.reports.run_lists import sort_key_at
 from turnwire_server.util.ids import derived_id
 
 SAME_USER_SECONDS = 86400
-_MARKED = (
-    f"SELECT {COLUMNS} FROM effect_marks JOIN effects USING (conversation_id, call_id, sort_key) "
+_FROM_MARKS = (
+    f"{COLUMNS} FROM effect_marks JOIN effects USING (conversation_id, call_id, sort_key) "
     "WHERE digest = $1 AND state > 0"
 )
-_NEWEST_MARKED = f"{_MARKED} AND sort_key >= $2 ORDER BY sort_key DESC LIMIT {MAX_SHOWN}"
+_NEWEST_MARKED = f"SELECT {_FROM_MARKS} AND sort_key >= $2 ORDER BY sort_key DESC LIMIT {MAX_SHOWN}"
 _OF_TOOL = (
     f"SELECT {COLUMNS} FROM effects WHERE conversation_id = $1 AND state > 0 "
     "AND (tool_id = $2 OR tool_id = '' AND tool_name IN ($3, $4))"
@@ -33,7 +33,7 @@ async def lock(scope: Scope, lookups: Sequence[Lookup]) -> None:
     names = []
     for lookup in lookups:
         key_marks = await scope.key_marks([key.once for key in lookup.keys]) if lookup.keys else []
-        names += [*scope.marks(tool_id(lookup.tool), lookup.digests)[1], *(mark.exact for mark in key_marks)]
+        names += [*scope.marks(tool_id(lookup.tool), lookup.digests)[1], *(mark.of_values for mark in key_marks)]
     if lookups:
         await scope.connection.lock([scope.conversation_id.encode(), *names])
 
@@ -66,7 +66,7 @@ async def _find(scope: Scope, lookup: Lookup, now: float) -> Found:
     if rows := await _newest(scope, in_conversation, ""):
         found[Relation.IDENTICAL] = rows
     for key, mark in zip(lookup.keys, key_marks, strict=True):
-        if rows := await _with_key(scope, key, mark, identity, now):
+        if rows := await _with_key(scope, lookup, key, mark, now):
             found.setdefault(Relation.SAME_KEY, []).extend(rows)
     if lookup.is_risky and (rows := await _newest(scope, of_user, sort_key_at(int((now - SAME_USER_SECONDS) * 1e6)))):
         found[Relation.SAME_USER] = [row for row in rows if row.conversation_id != scope.conversation_id]
@@ -91,15 +91,25 @@ async def _newest(scope: Scope, marks: Sequence[bytes], earliest: str) -> list[S
     return _newest_first(rows) if rows else []
 
 
-async def _with_key(scope: Scope, key: Key, mark: KeyMark, identity: str, now: float) -> list[StoredEffect]:
+async def _with_key(scope: Scope, lookup: Lookup, key: Key, mark: KeyMark, now: float) -> list[StoredEffect]:
     """Within its conversation, an effect that is not done holds its key past the window too."""
-    sql = f"{_MARKED} AND exact_key = $2 AND (created_at > $3 OR conversation_id = $4 AND state <> {DONE})"
-    rows = await scope.connection.execute(sql, *mark, max(0.0, now - key.within_seconds), scope.conversation_id)
+    sql = f"SELECT exact_key, {_FROM_MARKS} AND (created_at > $2 OR conversation_id = $3 AND state <> {DONE})"
+    since = max(0.0, now - key.within_seconds)
+    if not (rows := await scope.connection.execute(sql, mark.of_values, since, scope.conversation_id)):
+        return []
+    declared = set(paths_of([each.once for each in lookup.keys]).splitlines())
 
-    def shares_key(row: StoredEffect) -> bool:
-        return row.tool_id == identity or any(fnmatchcase(name, key.pattern) for name in names_of(row.tool_id))
+    def is_of_its_tools(row: StoredEffect) -> bool:
+        names = names_of(row.tool_id)
+        return row.tool_id == tool_id(lookup.tool) or any(fnmatchcase(name, key.pattern) for name in names)
 
-    return list(filter(shares_key, _newest_first(rows))) if rows else []
+    def was_renamed(row: StoredEffect) -> bool:
+        """The effect lacks this key's paths, and has some that the tool has since lost."""
+        had = set(row.key_paths.splitlines())
+        return paths_of([key.once]) not in had and not had <= declared
+
+    same = [row[1:] for row in rows if row[0] == mark.exact or was_renamed(StoredEffect(*row[1:]))]
+    return list(filter(is_of_its_tools, _newest_first(same)))
 
 
 def _still_holding(rows: Iterable[Row], lookup: Lookup) -> list[StoredEffect]:

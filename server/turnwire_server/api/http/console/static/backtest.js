@@ -15,6 +15,7 @@ document.addEventListener("click", ({ target }) => {
 export function backtest({ draft, agent }, findings) {
   const rules = [];
   const letThrough = [];
+  const unblocked = [];
   let totals = {};
 
   function take({ progress, report }) {
@@ -24,6 +25,7 @@ export function backtest({ draft, agent }, findings) {
       for (const each of failed) rule.failed.push(each);
     }
     for (const each of report?.letThrough ?? []) letThrough.push(each);
+    for (const call of report?.unblocked ?? []) unblocked.push({ call });
     if (report) {
       totals = report;
       findings.replaceChildren(...rules.map((rule) => ruleCard(rule, false)));
@@ -32,11 +34,12 @@ export function backtest({ draft, agent }, findings) {
   }
 
   function verdict() {
-    if (!totals.calls) {
+    if (!totals.calls && !unblocked.length) {
       findings.replaceChildren();
       return ["No stored call fits this period and agent, so nothing was judged.", "attention"];
     }
     findings.replaceChildren(...rules.map((rule) => ruleCard(rule, true)), approvalsCard(totals, letThrough));
+    if (unblocked.length) findings.prepend(unblockedCard(unblocked));
     // A call that fails several rules counts once, under the strictest.
     const seen = new Set();
     const [stopped, asked] = ["block", "ask"].map((otherwise) => {
@@ -48,7 +51,7 @@ export function backtest({ draft, agent }, findings) {
     });
     return [
       `Of ${count(totals.calls, "stored call")}, the draft would have stopped ${stopped} and asked about ${asked}.`,
-      "plain",
+      unblocked.length ? "attention" : "plain",
     ];
   }
 
@@ -98,6 +101,16 @@ function approvalsCard({ approvalsGiven, approvalsSpared = 0 }, letThrough) {
     ),
     element("p", "quiet", "That is with only the draft's own tiers: a tool that keeps a tier of its own still asks."),
     callList(letThrough, overruled),
+  );
+}
+
+function unblockedCard(calls) {
+  const heading = `These rules would have passed ${count(calls.length, "call")} that a rule blocked`;
+  return element(
+    "section",
+    "card",
+    element("h3", "warning", heading),
+    callList(calls, () => ""),
   );
 }
 
