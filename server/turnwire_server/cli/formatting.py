@@ -225,7 +225,7 @@ def _labelled(facts: Mapping[str, str], indent: int = 2) -> list[str]:
 
 def effect_state(effect: pb.Effect) -> str:
     by = f" (settled by {one_line(effect.settled_by)})" if effect.settled_by else ""
-    return word(pb.EffectState, effect.state) + by
+    return (word(pb.EffectState, effect.state) if effect.state else "had no effect") + by
 
 
 def outcome(receipt: pb.Receipt) -> Line:

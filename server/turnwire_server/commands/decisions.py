@@ -21,7 +21,7 @@ from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.session.waits import REPEAT_CAUSES
 from turnwire_server.store import runs, waits
 from turnwire_server.store.log import SessionRef
-from turnwire_server.tools.registry import InvalidCall, Registry
+from turnwire_server.tools.registry import CALL_AGAIN, InvalidCall, Registry
 from turnwire_server.util.errors import conflict, forbidden, invalid
 
 _ARGUMENTS = "approve_edited.arguments_json"
@@ -111,7 +111,8 @@ async def _edited_call(
         hooked, _ = await hooks.before(call_message(run, started))
         is_unchanged = schemas.parse(hooked) == schemas.parse(started.arguments_json)
     except InvalidCall as problem:
-        raise invalid(_ARGUMENTS, f"{problem} They replace all of the model's arguments.") from None
+        cause = str(problem).removesuffix(CALL_AGAIN)
+        raise invalid(_ARGUMENTS, f"{cause} They replace all of the model's arguments.") from None
     except ValueError as problem:
         raise invalid(_ARGUMENTS, str(problem)) from None
     except Block as block:

@@ -32,6 +32,7 @@ _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _LEGAL_START = re.compile(r"[a-zA-Z_]")
 """Gemini refuses a digit or a dash there."""
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+CALL_AGAIN = " Correct them and call again."
 
 
 class InvalidCall(Exception):
@@ -163,7 +164,7 @@ class Registry:
             try:
                 wrapping.inner_call(name, request.arguments_json)
             except ValueError as problem:
-                return f"Invalid arguments for {name}: {problem}. Correct them and call again."
+                return f"Invalid arguments for {name}: {problem}.{CALL_AGAIN}"
         return f"There is no tool named {name!r}. Search for one with {self._search.finder_name}."
 
 
@@ -177,7 +178,7 @@ def _with_arguments(started: pb.ToolStarted, tool: pb.ToolDefinition, arguments_
         derived = _PLACEHOLDER.sub(lambda found: shown.get(found[1], ""), tool.intent_template[:MAX_INTENT_LENGTH])
         started.intent = derived[:MAX_INTENT_LENGTH]
     if not tool.lenient and (problems := schemas.violations(tool.input_schema_json, arguments)):
-        raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}. Correct them and call again.")
+        raise InvalidCall(f"Invalid arguments for {tool.name}: {problems}.{CALL_AGAIN}")
     return started
 
 

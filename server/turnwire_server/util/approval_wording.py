@@ -6,7 +6,7 @@ from turnwire import v1 as pb
 from turnwire_server.util.wording import visible
 
 SAID_SINCE = "The user has since said"
-SWITCHED_OFF = "This tool is switched off. Approved now, the call is blocked, and is not asked again."
+SWITCHED_OFF = "This tool is switched off, so the call will not run if it is approved now."
 
 
 def has_new_preview(approval: pb.Approval) -> bool:

@@ -233,3 +233,31 @@ async def test_the_chat_sends_each_message_once_and_loses_no_typing(console, pag
         for each in of(await replay(service.client, page.url.partition("session=")[2]), "message_added")
     ]
     assert said == ["first", "One.", "and then", "Two.", "pay", "Three.", "please", "Four."]
+
+
+async def test_an_edit_follows_its_card_and_is_never_dropped_in_silence(console, page):
+    client, (refund, made) = (await console()).client, refunds()
+    asked = [
+        await client.invoke("refund", {"cents": each}, tools=[refund], return_on_wait=True) for each in (4000, 5000)
+    ]
+    await poll(page)
+    for card in (page.locator(f"#{each.pending_approvals[0].approval_id}") for each in asked):
+        await card.get_by_text("Edit the arguments").click()
+        await card.get_by_label("cents").fill("250")
+        await card.get_by_label("Reason").fill("too much")
+    await follow(page, "See the run")
+    await expect(page.get_by_role("button", name="Approve")).to_have_text(["Approve with cents = 250"])
+    await page.go_back()
+    await page.reload()
+    await expect(page.get_by_role("button", name="Approve with cents = 250")).to_have_count(2)
+    await expect(page.get_by_label("Reason").first).to_have_value("too much")
+
+    await client.deny(asked[0].pending_approvals[0].approval_id)
+    await poll(page)
+    await expect(page.locator("#toast.bad")).to_contain_text("What you typed was not sent")
+    await page.set_viewport_size({"width": 360, "height": 700})
+    assert (await page.get_by_role("button", name="Approve").bounding_box())["height"] < 60
+    await press(page, "Approve with cents = 250")
+    await expect(page.locator("#toast")).to_contain_text('Approved refund {"cents":250} (edited)')
+    await client.wait(asked[1])
+    assert [each["cents"] for each in made] == [250]

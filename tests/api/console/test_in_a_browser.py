@@ -190,7 +190,7 @@ async def test_a_chat_streams_is_steered_and_aborted_and_outlasts_a_restart(cons
     await expect(page.locator("#draft")).to_have_text(f"so far {MARKUP}")
     await say().fill("pay order 7")
     await press(page, "Steer")
-    await check(page, "Steered: pay order 7")
+    await check(page, "Steered, not yet read: pay order 7")
     gate.open()
     await expect(page.get_by_role("button", name="Approve", exact=True)).to_be_visible()
     await expect(page.get_by_text(f"so far {MARKUP}")).to_have_count(1)

@@ -1,7 +1,7 @@
 """What an inbox asks of the API: the most urgent first, switched-off tools, and the conversation behind a card."""
 
 from tests.support.gating import principal, refused
-from turnwire import Client, Deferred, Tier, tool
+from turnwire import Client, Deferred, OutcomeUnknown, Tier, ToolOutput, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call
 
@@ -61,3 +61,16 @@ async def test_an_approver_reads_a_session_only_while_it_waits_for_them(serve, m
         await boss.deny(waiting.pending_approvals[0].approval_id)
         with refused("PERMISSION_DENIED", "nothing in this session waits"):
             await boss.get_session(waiting.session_id)
+
+
+async def test_a_listed_approval_shows_its_earlier_effect_as_it_was_since_settled(client):
+    @tool(once_per=["order"])
+    async def wire(order: int) -> str:
+        raise OutcomeUnknown("The bank hung up.")
+
+    for order, is_error, state in ((1, False, pb.EFFECT_STATE_DONE), (2, True, pb.EFFECT_STATE_UNSPECIFIED)):
+        lost, repeat = [await client.invoke("wire", {"order": order}, tools=[wire], return_on_wait=True) for _ in "ab"]
+        [call] = [each async for each in client.list_calls(lost.session_id)]
+        await client.resolve_call(lost.session_id, call.call_id, ToolOutput("Seen.", is_error=is_error))
+        [approval] = [each async for each in client.list_approvals(repeat.session_id)]
+        assert [(each.state, each.result_text) for each in approval.earlier_effects] == [(state, "")]

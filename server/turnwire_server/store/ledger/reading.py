@@ -175,4 +175,8 @@ async def fill_in(database: Database, approvals: Iterable[pb.Approval]) -> None:
     for approval in approvals:
         for effect in approval.earlier_effects:
             if rows := await database.query(sql, effect.session_id, effect.call_id):
-                effect.MergeFrom(await read(database.query, StoredEffect(*rows[0])))
+                now = await read(database.query, StoredEffect(*rows[0]))
+                if now.state != effect.state:
+                    effect.result_text = ""
+                effect.state = now.state  # A merge would leave it, where the call has since failed.
+                effect.MergeFrom(now)

@@ -30,7 +30,7 @@ _TONES = {
         "attention",
     ),
     "in doubt": "attention",
-    **dict.fromkeys(("paused", "aborted", "skipped", "withdrawn", "scheduled"), "plain"),
+    **dict.fromkeys(("had no effect", "paused", "aborted", "skipped", "withdrawn", "scheduled"), "plain"),
     **dict.fromkeys(("dead letter, closed", "dead letter, retried"), "plain"),
 }
 

@@ -267,7 +267,7 @@ def _notice(kind: str, event: pb.Event) -> Notice | None:
             return Notice(f"Step {event.step_started.name}")
         case "input_queued":
             text = " ".join(part.text for part in parts(event.input_queued.content))
-            return Notice(f"{'Steered' if event.input_queued.steer else 'Followed up'}: {text}", "busy")
+            return Notice(f"{'Steered' if event.input_queued.steer else 'Followed up'}, not yet read: {text}", "busy")
         case "input_discarded":
             return Notice(with_reason("Queued input was discarded", event.input_discarded.reason), "attention")
         case "model_switched":

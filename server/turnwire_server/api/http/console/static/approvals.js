@@ -4,6 +4,8 @@ import { describe, editsIn, firstValue, jsonOf, validate } from "./fields.js";
 import { load } from "./page.js";
 import { factsAround } from "./steady.js";
 
+const SUMMARY_LENGTH = 120;
+
 /** Brings the card's button and warning into line with its fields. */
 export function showEdits(form) {
   const place = form.querySelector("[data-edits]");
@@ -11,6 +13,15 @@ export function showEdits(form) {
   for (const field of form.querySelectorAll("[data-path]")) validate(field);
   const edits = editsIn(form);
   place.textContent = edits.length ? ` with ${describe(edits)}` : "";
+}
+
+/** A card's call in a line, with the arguments that its button would send. */
+export function summaryOf(card) {
+  const name = (card.querySelector("h3 code") ?? card.querySelector("h3")).textContent;
+  const isEditedCall = card.querySelector("[data-edits]:not(:empty)");
+  const given = isEditedCall ? jsonOf(card) : (card.querySelector(".arguments")?.textContent ?? "");
+  const line = `${name} ${given.replace(/\n\s*/g, " ")}`.trim();
+  return `${line.length > SUMMARY_LENGTH ? `${line.slice(0, SUMMARY_LENGTH)}…` : line}${isEditedCall ? " (edited)" : ""}`;
 }
 
 export function undoEdits(form) {

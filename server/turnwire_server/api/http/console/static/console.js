@@ -2,6 +2,7 @@
 
 import { signIn, signOut, token } from "./api.js";
 import { say } from "./chat.js";
+import { restoreDrafts } from "./drafts.js";
 import { submit, submitSelected } from "./forms.js";
 import { follow } from "./live.js";
 import { clear, go, load, prepare, scrollToStart } from "./page.js";
@@ -27,6 +28,7 @@ document.addEventListener("click", (event) => {
     submitSelected(target.closest("section"), target.dataset.each);
   } else if (target.id === "sign-out") {
     signOut();
+    sessionStorage.clear();
     clear();
   } else if (target.id === "toast") {
     target.hidden = true;
@@ -62,7 +64,10 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-document.addEventListener("page-loaded", ({ detail }) => follow(detail.isNew));
+document.addEventListener("page-loaded", ({ detail }) => {
+  restoreDrafts(detail.isNew || Boolean(document.getElementById("sign-in")));
+  follow(detail.isNew);
+});
 document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load({ unbidden: true })));
 addEventListener("popstate", () => load({ replace: true }));
 // Another tab signed out, or in as someone else.
@@ -75,5 +80,6 @@ if (token() && document.getElementById("sign-in")) {
   document.getElementById("sign-in").hidden = true;
   await load({ replace: true });
 }
+restoreDrafts(true);
 follow();
 scrollToStart();

@@ -1,12 +1,14 @@
 // Sends forms to the RPC that their `data-rpc` names. A field's name is its path in the request, such as "command.runId".
 
 import { call } from "./api.js";
-import { asEdited, showEdits, stillAsShown, undoEdits } from "./approvals.js";
-import { jsonOf } from "./fields.js";
+import { asEdited, showEdits, stillAsShown, summaryOf, undoEdits } from "./approvals.js";
+import { dropDraft, saveDraft } from "./drafts.js";
+import { editsIn, jsonOf } from "./fields.js";
 import { load } from "./page.js";
 import { tell } from "./toast.js";
 
 const CHANGED = "changed or went just now, and was not approved.";
+const MAX_LISTED = 10;
 const sending = new WeakSet();
 
 export async function submit(form, button) {
@@ -15,13 +17,13 @@ export async function submit(form, button) {
   sending.add(form);
   form.ariaBusy = "true";
   try {
-    const { rpc, message } = requestOf(form, button);
-    const [isApproval, edits] = [button?.dataset.action === "approve", editsOf(button)];
+    const request = requestOf(form, button);
+    const isApproval = button?.dataset.action === "approve";
+    const approved = isApproval && approvedText(form);
     if (isApproval && !(await stillAsShown([button])).length) throw new Error(`This ${CHANGED}`);
-    const answer = await call(rpc, message);
-    form.reset();
+    const answer = await send(request);
     if (then === "name-tools") tellOfTools(done, answer);
-    else tell(isApproval ? `Approved${edits}.` : done);
+    else tell(approved || done);
   } catch (error) {
     tell(error.message, true);
   } finally {
@@ -36,19 +38,18 @@ export async function submitSelected(group, action) {
   const cards = [...group.querySelectorAll("[data-pick]:checked")].map((box) => box.closest("article"));
   const buttons = cards.map((card) => card.querySelector(`[data-action="${action}"]`)).filter(Boolean);
   if (!buttons.every((button) => button.formNoValidate || button.form.reportValidity())) return;
-  const edits = buttons
-    .map(editsOf)
-    .filter(Boolean)
-    .map((each) => `\nOne${each}.`);
   if (!buttons.length) return tell(`None of those has a button to ${action}.`);
-  if (!confirm(`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?${edits.join("")}`)) return;
+  const listed = buttons.map((button) => button.closest("article"));
+  // Edited ones come first, so that none is left off the list.
+  listed.sort((one, other) => editsIn(other).length - editsIn(one).length);
+  const lines = [...listed.slice(0, MAX_LISTED).map(summaryOf), ...(listed.length > MAX_LISTED ? ["…"] : [])];
+  if (!confirm([`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?`, ...lines].join("\n")))
+    return;
   const requests = new Map(buttons.map((button) => [button, requestOf(button.form, button)]));
   const standing = action === "approve" ? await stillAsShown(buttons).catch(() => []) : buttons;
   const refusals = buttons.filter((button) => !standing.includes(button)).map(() => `One ${CHANGED}`);
-  const left = cards.length > buttons.length ? [`The others have no such button.`] : [];
-  for (const { rpc, message } of standing.map((button) => requests.get(button))) {
-    await call(rpc, message).catch((error) => refusals.push(error.message));
-  }
+  const left = cards.length > buttons.length ? ["The others have no such button."] : [];
+  for (const button of standing) await send(requests.get(button)).catch((error) => refusals.push(error.message));
   group.querySelector("[data-pick-all]").checked = false;
   const reasons = [...new Set(refusals)].slice(0, 3);
   tell(
@@ -58,14 +59,42 @@ export async function submitSelected(group, action) {
   await load();
 }
 
-document.addEventListener("input", ({ target }) => target.form && showEdits(target.form));
-document.addEventListener("click", ({ target }) => target.matches("[data-undo]") && undoEdits(target.form));
+document.addEventListener("input", ({ target }) => takeTyping(target));
+document.addEventListener("click", ({ target }) => {
+  if (!target.matches("[data-undo]")) return;
+  undoEdits(target.form);
+  takeTyping(target);
+});
 // A field that is refused must be in view to say why.
 document.addEventListener("invalid", ({ target }) => target.closest("details")?.toggleAttribute("open", true), {
   capture: true,
 });
 
-const editsOf = (button) => button?.querySelector("[data-edits]")?.textContent ?? "";
+function takeTyping({ form }) {
+  const card = form?.closest("article[id]");
+  if (!card) return;
+  showEdits(form);
+  saveDraft(card);
+}
+
+function approvedText(form) {
+  const caution = editsIn(form).length ? " It comes back here if your values need another approval." : "";
+  return `Approved ${summaryOf(form.closest("article"))}.${caution}`;
+}
+
+async function send({ form, rpc, message }) {
+  const card = form.closest("article[id]");
+  if (card) dropDraft(card); // Its card may go before the answer comes.
+  try {
+    const answer = await call(rpc, message);
+    form.reset();
+    return answer;
+  } catch (error) {
+    if (card) saveDraft(card);
+    // The name of the request's field means nothing to whoever pressed the button.
+    throw new Error(error.message.replace(/^\w+(\.\w+)+: (.)/, (_, _part, first) => first.toUpperCase()));
+  }
+}
 
 function requestOf(form, button) {
   const message = {};
@@ -73,7 +102,7 @@ function requestOf(form, button) {
   if (button?.name) put(message, button.name, JSON.parse(button.value));
   if (form.dataset.fieldsIn) put(message, form.dataset.fieldsIn, jsonOf(form));
   if (message.command?.decide) message.command = asEdited(form, message.command.decide);
-  return { rpc: button?.dataset.rpc ?? form.dataset.rpc, message };
+  return { form, rpc: button?.dataset.rpc ?? form.dataset.rpc, message };
 }
 
 function put(message, path, value) {
