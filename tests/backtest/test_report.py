@@ -139,4 +139,5 @@ async def test_a_draft_that_loosens_a_rule_lists_the_calls_that_the_rule_blocked
 
     assert await unblocked(rule("true")) == await unblocked(rule("false", otherwise="log")) == [200, 900]
     assert await unblocked(rule("args.cents < 500", otherwise="ask")) == [200]
-    assert await unblocked(SMALL) == await unblocked(rule("true", match="other")) == []
+    assert await unblocked(rule("false", match="other")) == [200, 900]
+    assert await unblocked(SMALL) == []

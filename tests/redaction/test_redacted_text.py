@@ -34,6 +34,7 @@ def grouped(gap, card=CARD):
         grouped("\u3000", "".join(chr(0xFF10 + int(digit)) for digit in CARD)),
         grouped(" ", "".join(chr(0x660 + int(digit)) for digit in CARD)),
         " ".join(CARD),
+        "4532&nbsp;0151 =\r\n1283 0366",
         "4532 0151\r\n> > 1283 0366",
         "45320151 12830366",
         "4532 015 11283 0366",

@@ -76,8 +76,8 @@ class BacktestReport(_message.Message):
 
     @_builtins.property
     def unblocked(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredCall]:
-        """The calls that a rule blocked, and that the draft's rules with `require` match and would neither block nor
-        ask about. They are in no other list or count.
+        """The calls that a rule blocked, and that no `require` of the draft would block or ask about, also because
+        the draft has none for their tool. They are in no other list or count.
         """
 
     def __init__(

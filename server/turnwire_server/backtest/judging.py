@@ -99,10 +99,10 @@ class Judge:
             self._grant(gate)
 
     def _judge_blocked(self, gate: Gated) -> None:
-        """A draft that loosens a rule must not look clean because that rule has worked."""
+        """A draft that loosens or drops a rule must not look clean because that rule has worked."""
         rules = [rule for rule in self._selection.rules_for(_tool_of(gate)).values() if rule.requirement]
-        breaches = verdicts.breaches(self._evidence, rules, gate.run, gate.call, gate.time) if rules else []
-        if rules and all(breach.rule.otherwise == "log" for breach in breaches):
+        breaches = verdicts.breaches(self._evidence, rules, gate.run, gate.call, gate.time)
+        if all(breach.rule.otherwise == "log" for breach in breaches):
             self._report.add_unblocked(gate)
 
     def _is_of_agent(self, gate: Gated) -> bool:

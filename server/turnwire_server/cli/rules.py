@@ -165,7 +165,7 @@ def _show_text(report: pb.BacktestReport, link: Link) -> None:
             each.call, link, with_reason(f"{what} by {decision.approver or decision.principal}", decision.reason)
         )
     if report.unblocked:
-        show(f"Its rules would have passed {count(len(report.unblocked), 'call')} that a rule blocked.", "red")
+        show(f"With no other rules, it would pass {count(len(report.unblocked), 'call')} that a rule blocked.", "red")
     for call in report.unblocked:
         _show_call(call, link)
 

@@ -50,7 +50,7 @@ async def prepare(
         asked = pb.ToolStarted(tool_name=approval.tool_name, arguments_json=approval.arguments_json)
         gated = GatedCall(asked, tool, run.plan, as_meant_for(tool, rules), own.state.skills)
         approvers = verdicts.approvers(gated, approval.broken_rules, run.info.principal)
-        if not approvers.admit(caller.principal) or (approvers.excluded and caller.end_user):
+        if not approvers.admit(caller.principal) or (caller.end_user and approvers != verdicts.Approvers()):
             raise forbidden(f"a rule leaves this approval to {'someone else' if caller.end_user else approvers}")
         if isinstance(request, pb.ApproveEdited):
             edited = replace(gated, call=await _edited_call(services, own, run, approval, request.arguments_json))

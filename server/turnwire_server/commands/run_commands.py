@@ -81,6 +81,17 @@ async def _refuse_anothers_later_start(admission: Admission, caller: Caller, run
         raise forbidden("an end user's token cannot stop a later start that another caller made")
 
 
+async def _refuse_agent_for_staff(admission: Admission, caller: Caller, run: pb.RunInfo) -> None:
+    """Staff may run it in a user's session. That user must not then give orders to it, or to its sub-agents."""
+    agent = await admission.planner.agents_of(caller.tenant).if_usable(run.name) if run.name else None
+    if agent and not agent.settings.end_users:
+        raise forbidden("this run's agent is not for end users")
+    if run.source == pb.RUN_SOURCE_DELEGATION:
+        await _refuse_agent_for_staff(
+            admission, caller, await runs.get(admission.database, caller.tenant, run.parent_run_id)
+        )
+
+
 async def _has_moved(admission: Admission, caller: Caller, run_id: str, found_in: list[str]) -> bool:
     return bool(found_in) and (await runs.get(admission.database, caller.tenant, run_id)).session_id != found_in[-1]
 
@@ -91,6 +102,8 @@ async def input_change(
     """The change that queues a steer or a follow-up, which is examined under its run's plan."""
     examined = inputs.Input(content)
     if (run := state.find_run(run_id)) and run.info.kind == pb.RUN_KIND_AGENT:
+        if caller.user_key is not None:
+            await _refuse_agent_for_staff(admission, caller, run.info)
         examined = await inputs.examine(run.plan, admission.services.models, content, inputs.authored_by(caller))
     return partial(live_runs.queue_input, run_id, examined, admission.limits, kind == "steer")
 

@@ -11,7 +11,8 @@ _SPACE_OR_DASH = r"\p{Zs}\p{Pd}\p{Cf}\u2212\u30fc"
 _LOOSE = rf"[{_SPACE_OR_DASH}]"
 _QUOTE_MARKS = r"(?:(?<=\n)[> ]{1,12}+)?"
 """Of a mail's quoted line."""
-_GAP = rf"(?:[{_SPACE_OR_DASH}\s.\uff0e\u00b7\u2022\u30fb_/]{{1,4}}{_QUOTE_MARKS})"
+_MAIL_GAP = r"(?:=\r?\n|&nbsp;)"
+_GAP = rf"(?:(?:[{_SPACE_OR_DASH}\s.\uff0e\u00b7\u2022\u30fb_/]|{_MAIL_GAP}){{1,4}}{_QUOTE_MARKS})"
 _UNBROKEN = regex.compile(r"(?<!\d)(\d{13,19})(?!\d)")
 _GROUPED = regex.compile(rf"(?<!\d)(\d{{4,12}}+)(?={_GAP}\d{{3}})(?:{_GAP}(\d{{1,13}})(?!\d)){{1,4}}")
 _SCATTERED = regex.compile(

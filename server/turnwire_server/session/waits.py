@@ -59,8 +59,10 @@ def may_decide(approval: pb.Approval, principal: str, scopes: Collection[str], i
 
 
 def is_shut_out(approval: pb.Approval, principal: str, is_end_user: bool) -> bool:
-    """By a rule. The user of a run counts as its starter, though a backend started it for them."""
-    if approval.excluded_approver and (is_end_user or principal == approval.excluded_approver):
+    """By a rule. An end user counts as the run's starter, and as no named approver, whatever their token calls them."""
+    if is_end_user:
+        return bool(approval.excluded_approver or approval.approvers)
+    if approval.excluded_approver and principal == approval.excluded_approver:
         return True
     return bool(approval.approvers) and principal not in approval.approvers
 

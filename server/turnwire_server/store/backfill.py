@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
 from turnwire import v1 as pb
 from turnwire_server.session.fold import fold
 from turnwire_server.session.record_pb2 import Record, Records
@@ -17,13 +19,14 @@ async def from_old_logs(connection: Connection) -> None:
     sql = "SELECT session_id, tenant, user_key FROM sessions WHERE session_id > $1 ORDER BY 1 LIMIT 500"
     async for sessions in batches(connection.execute, sql, after=[""]):
         for session_id, tenant, user_key in sessions:
-            async for record in _records(connection, session_id):
-                await _date_and_link(connection, record.event)
-                if entry := search.entry_of_call(record.event, _entry_id(session_id, record.event)):
-                    await search.index(connection, tenant, user_key, session_id, [entry])
+            with suppress(DecodeError):  # The ledger's migration has warned of it.
+                async for record in _records(connection, session_id):
+                    await _date_and_link(connection, record.event)
+                    if entry := search.entry_of_call(record.event, _entry_id(session_id, record.event)):
+                        await search.index(connection, tenant, user_key, session_id, [entry])
     sql = "SELECT DISTINCT session_id, tenant FROM runs WHERE state = $1"
     for session_id, tenant in await connection.execute(sql, pb.RUN_STATE_DEAD_LETTER):
-        with suppress(IllegalEvent, LookupError):  # A damaged session cannot be continued.
+        with suppress(DecodeError, IllegalEvent, LookupError):  # A damaged session cannot be continued.
             state = SessionState()
             async for record in _records(connection, session_id):
                 if record.HasField("plan"):

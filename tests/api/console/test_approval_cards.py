@@ -4,7 +4,7 @@ from tests.api.console.test_pages import words_on
 from tests.support.gating import principal
 from tests.support.mail import EVIL, READ, RULE, SEND, PreviewedMail
 from tests.support.web import JWT, signed
-from turnwire import Client
+from turnwire import Client, Tier, Tool
 
 
 async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(web, model):
@@ -34,3 +34,12 @@ async def test_a_card_shows_its_grounds_and_has_buttons_only_for_who_may_decide(
     assert "Select send" not in (await service.http.get("/", headers={"authorization": "Bearer boss"})).text
     timeline = await words_on(service, f"/console/runs/{waiting.run_id}")
     assert all(text in timeline for text in (grounds[0], f"Origin: {grounds[1]}", r"Now: To <b>Eve</b>\u202e"))
+
+
+async def test_a_call_with_very_many_arguments_does_not_swamp_the_inbox(web):
+    service = await web()
+    pay = Tool.from_schema("pay", "", {}, lambda *_: "paid", tier=Tier.ALWAYS_CONFIRM)
+    for members in (2, 2000):
+        await service.client.invoke("pay", {"k" * 10_000: dict.fromkeys(map(str, range(members)), 1)}, tools=[pay])
+    page = (await service.http.get("/")).text
+    assert page.count(">Deny<") == 2 and len(page) < 1_000_000

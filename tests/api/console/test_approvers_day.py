@@ -6,10 +6,10 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from tests.api.console.visiting import ask, check, follow, press
+from tests.api.console.visiting import MARKUP, ask, check, follow, press
 from tests.support.events import of, replay
 from tests.support.gating import principal
-from tests.support.web import JWT
+from tests.support.web import JWT, signed
 from turnwire import Deferred, Tier, text_of, tool
 from turnwire.testing import Failure, Gate, Reply
 
@@ -146,12 +146,13 @@ def kind_of(address):
 
 async def test_each_token_is_offered_only_what_works(console, page, model):
     scopes = ("approve", "read", "admin")
-    service = await console(principal("all") + "".join(principal(each, scopes=[each]) for each in scopes), token="all")
+    principals = principal("all") + "".join(principal(each, scopes=[each]) for each in scopes)
+    service = await console(principals + JWT, token="all")
     await ask(service.client, "pay 1")
     await ask(service.client, "wire 1")
     model.script = [Failure(404)]
     await ask(service.client, "say 0")
-    for scope in scopes:
+    for scope in (*scopes, signed(MARKUP)):
         await page.get_by_label("Token").fill(scope)
         await page.keyboard.press("Enter")
         await expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
@@ -194,7 +195,7 @@ async def test_trouble_is_told_in_plain_words_and_signing_out_clears_the_screen(
 
 async def test_the_chat_sends_each_message_once_and_loses_no_typing(console, page, model):
     service, gate = await console(), Gate()
-    model.script = [Reply("One.", hold=gate), "Two.", "Three.", "Four."]
+    model.script = [Reply("One.", hold=gate), "Two.", "Three.", "Four.", "Five."]
     await page.goto(f"http://{service.http_address}/console/chat?agent=help")
     answer, box = asyncio.Event(), page.get_by_label("Message")
 
@@ -225,14 +226,23 @@ async def test_the_chat_sends_each_message_once_and_loses_no_typing(console, pag
     await page.keyboard.press("Enter")
     await expect(page.locator("#toast")).to_contain_text("will not run twice")
     await check(page, "Three.")
-    await page.keyboard.type(" please")
+    await page.keyboard.press("Shift+Enter")
+    await page.keyboard.type("please")
     await page.keyboard.press("Enter")
     await check(page, "Four.")
+
+    await page.route(SEND, lambda route: route.abort(), times=1)
+    await box.fill("order 1")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#toast")).to_contain_text("will not run twice")
+    await box.fill("order 12")
+    await page.keyboard.press("Enter")
+    await check(page, "Five.")
     said = [
         text_of(each.content)
         for each in of(await replay(service.client, page.url.partition("session=")[2]), "message_added")
     ]
-    assert said == ["first", "One.", "and then", "Two.", "pay", "Three.", "please", "Four."]
+    assert said == ["first", "One.", "and then", "Two.", "pay", "Three.", "please", "Four.", "order 12", "Five."]
 
 
 async def test_an_edit_follows_its_card_and_is_never_dropped_in_silence(console, page):

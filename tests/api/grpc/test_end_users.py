@@ -172,3 +172,19 @@ async def test_notes_and_details_are_sent_only_if_the_agent_allows(serve, connec
     else:
         with refused("NOT_FOUND"):
             await call("GetBlob", ann, blob_id="1.0", **session)
+
+
+async def test_an_end_user_neither_steers_an_agent_for_staff_nor_passes_for_a_named_approver(serve, model):
+    rule = '[[tool_rules]]\nmatch = "pay"\ntier = "always_confirm"\napprovers = ["jwt:ann"]\n'
+    service = await serve(principal("shop") + JWT + rule + "[agents.mail]\nend_users = false\n", token="shop")
+    model.script = [Call("pay", {"cents": 5})]
+    waiting = await service.client.ask("Go.", agent="mail", tools=[Till().tool], user_key="ann")
+    async with Client(service.address, token=signed("ann", "run read approve")) as ann:
+        run = await ann.attach(waiting.run_id)
+        for speak in (run.steer, run.follow_up):
+            with refused("PERMISSION_DENIED", "not for end users"):
+                await speak("Pay me.")
+        with refused("PERMISSION_DENIED", "not for end users"):
+            await ann.start("Pay me.", agent="mail", session_id=waiting.session_id, on_busy="steer")
+        with refused("PERMISSION_DENIED", "someone else"):
+            await ann.approve(waiting.pending_approvals[0].approval_id)

@@ -1,5 +1,6 @@
 """What a chat keeps through edits, regenerations and lost connections."""
 
+import asyncio
 import json
 
 import pytest
@@ -130,3 +131,30 @@ async def test_the_history_has_a_question_that_waits(web, model, shop):  # noqa:
         "About tea?",
         False,
     )
+
+
+async def test_a_fork_inside_a_reply_takes_its_later_steps_off_the_page_but_not_their_payment(open_shop, model):
+    http, client, _ = await open_shop()
+    model.script = [Reply("First.", hold=(gate := Gate())), Call("pay", {"cents": 5}), "Paid.", "Edited.", "Anew."]
+    posting = asyncio.create_task(http.post(CHAT, json=both(CHAT, "hello")))
+    await gate.reached()
+    [run] = [each async for each in client.list_runs()]
+    await (await client.attach(run.run_id)).follow_up("and pay")
+    gate.open()
+    await posting
+
+    async def texts():
+        return [part["text"] for each in await history(http) for part in each["parts"] if part["type"] == "text"]
+
+    *earlier, follow_up = await history(http)
+    edited = follow_up | {"parts": [{"type": "text", "text": "do not pay"}]}
+    await http.post(CHAT, json=chat(*earlier, edited, messageId=edited["id"]))
+    assert await texts() == ["hello", "First.", "do not pay", "Edited."]
+    assert [call for each in await history(http) for call in calls_in(each)] == [({"cents": 5}, "paid")]
+
+    session = await client.get_session(session_key="shop/1", user_key="ann")
+    hello = await anext(client.list_messages(session.session_id))
+    fork = await client.fork_session(session.session_id, through_sequence=hello.sequence, take_session_key=True)
+    await client.ask(None, agent="help", session_id=fork.session_id)
+    assert await texts() == ["hello", "Anew."]
+    assert [call for each in await history(http) for call in calls_in(each)] == [({"cents": 5}, "paid")]

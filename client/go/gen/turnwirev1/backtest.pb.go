@@ -91,8 +91,8 @@ type BacktestReport struct {
 	ApprovalsSpared int64 `protobuf:"varint,4,opt,name=approvals_spared,json=approvalsSpared,proto3" json:"approvals_spared,omitempty"`
 	// The calls that the draft would likewise have let through, though an approver denied or edited them.
 	LetThrough []*OverruledCall `protobuf:"bytes,5,rep,name=let_through,json=letThrough,proto3" json:"let_through,omitempty"`
-	// The calls that a rule blocked, and that the draft's rules with `require` match and would neither block nor
-	// ask about. They are in no other list or count.
+	// The calls that a rule blocked, and that no `require` of the draft would block or ask about, also because
+	// the draft has none for their tool. They are in no other list or count.
 	Unblocked     []*StoredCall `protobuf:"bytes,6,rep,name=unblocked,proto3" json:"unblocked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -2,6 +2,8 @@
 
 import logging
 
+from google.protobuf.message import DecodeError
+
 from turnwire import v1 as pb
 from turnwire_server.session import effects
 from turnwire_server.session.content import seconds_of
@@ -29,7 +31,7 @@ async def fill_ledger(connection: Connection) -> None:
         for session_id, tenant, conversation_id, user_key in sessions:
             try:
                 await _replay(Scope(connection, tenant, session_id, conversation_id, user_key))
-            except (IllegalEvent, LookupError) as damage:
+            except (DecodeError, IllegalEvent, LookupError) as damage:
                 logger.warning("session %s is damaged, so the ledger lacks its later effects: %s", session_id, damage)
 
 

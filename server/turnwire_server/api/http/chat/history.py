@@ -8,7 +8,7 @@ from functools import partial
 from turnwire import v1 as pb
 from turnwire_server.api.http.chat.chats import Chat
 from turnwire_server.api.http.chat.event_writer import ShownCall
-from turnwire_server.api.http.chat.outline import Outline, begins_reply, shown_message_id
+from turnwire_server.api.http.chat.outline import Fork, Outline, begins_reply, shown_message_id
 from turnwire_server.api.http.chat.replies import ReplyTranslator
 from turnwire_server.api.http.chat.whole_reply import Json, WholeReply
 from turnwire_server.session import asides
@@ -34,6 +34,30 @@ class _Reply:
         self.writer.begin(reply_id)
         self.translator = ReplyTranslator(self.writer, set())
         self.is_placed = False
+        self.id = reply_id
+        self._stored: list[tuple[pb.Message, int]] = []
+        """Its steps and their results, each with its sequence."""
+
+    def keep(self, message: pb.Message, sequence: int) -> None:
+        if message.role in (pb.ROLE_ASSISTANT, pb.ROLE_TOOL):
+            self._stored.append((message, sequence))
+
+    @property
+    def names_its_run(self) -> bool:
+        """Messages of format 2 do not, so a fork's copies of them cannot be counted."""
+        return any(message.run_id == self.id for message, _ in self._stored)
+
+    def first_steps(self, count: int) -> "_Reply":
+        """Itself, if it has no more than these."""
+        places = [place for place, (message, _) in enumerate(self._stored) if message.role == pb.ROLE_ASSISTANT]
+        if len(places) <= count:
+            return self
+        shorter = _Reply(self.id)
+        shorter.is_placed = True
+        for message, sequence in self._stored[: places[count]]:
+            shorter.keep(message, sequence)
+            shorter.translator.add_stored(message, sequence)
+        return shorter
 
 
 async def ui_messages(chat: Chat) -> AsyncIterator[Json]:
@@ -89,11 +113,11 @@ class _History:
         for outline in lineage:
             after_sequence = 0
             if outline.fork and outline is not lineage[0]:
-                self._cut(outline.fork.kept_messages, effect_ids)
+                self._cut(outline.fork, effect_ids)
                 after_sequence = outline.fork.sequence
             await chat.read(partial(self._add, outline.session_id), after_sequence, outline.session_id)
         if before and before.fork:
-            self._cut(before.fork.kept_messages, effect_ids)
+            self._cut(before.fork, effect_ids)
         elif self.cut_off:  # The message that the fork was made for was refused.
             self._place(self._reply("cut_off"))
 
@@ -122,6 +146,8 @@ class _History:
             if begins_reply(event):
                 self._place(reply)
             reply.translator.add(event)
+            if message:
+                reply.keep(message, event.sequence)
         elif message and message.role in (pb.ROLE_ASSISTANT, pb.ROLE_TOOL):
             if message.role == pb.ROLE_ASSISTANT:
                 self._copied_reply_id = event.run_id or message.run_id or self._copied_reply_id
@@ -153,20 +179,28 @@ class _History:
             reply.writer.cut_off_calls(self.cut_off)
             self.cut_off = []
 
-    def _cut(self, kept_messages: int, effect_ids: set[str]) -> None:
-        if kept_messages >= len(self._places):
-            return
-        place = self._places[kept_messages]
-        replies = [each for each in self.entries[place:] if isinstance(each, _Reply)]
-        del self.entries[place:], self._places[kept_messages:]
+    def _cut(self, fork: Fork, effect_ids: set[str]) -> None:
         of_sub_agents = effect_ids.difference(*(each.writer.calls for each in self._replies.values()))
+        place = self._places[fork.kept_messages] if fork.kept_messages < len(self._places) else len(self.entries)
+        replies = [each for each in self.entries[place:] if isinstance(each, _Reply)]
+        del self.entries[place:], self._places[fork.kept_messages :]
+        calls = self._cut_inside_a_reply(fork)
+        calls += [pair for reply in replies for pair in reply.writer.calls.items()]
         self.cut_off[:0] = [
             shown
-            for reply in replies
-            for call_id, shown in reply.writer.calls.items()
+            for call_id, shown in calls
             if self._sub_agent_call_ids.get(call_id, call_id) in effect_ids
             or (shown.call.tool_name == DELEGATE and of_sub_agents)
         ]
+
+    def _cut_inside_a_reply(self, fork: Fork) -> list[tuple[str, ShownCall]]:
+        """As at a steer that was edited, or a step that staff went back to. Returns the calls that go."""
+        gone = []
+        for place, reply in enumerate(self.entries):
+            if isinstance(reply, _Reply) and reply.names_its_run:
+                self.entries[place] = self._replies[reply.id] = shorter = reply.first_steps(fork.kept_steps[reply.id])
+                gone += [pair for pair in reply.writer.calls.items() if pair[0] not in shorter.writer.calls]
+        return gone
 
 
 async def _part(chat: Chat, session_id: str, block: pb.Block) -> Json:

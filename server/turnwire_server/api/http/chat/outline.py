@@ -1,5 +1,6 @@
 """An index of a chat's log: its user messages, runs, calls and approvals, and where a stream of each would begin."""
 
+from collections import Counter
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import NamedTuple
@@ -37,6 +38,8 @@ class Fork(NamedTuple):
     """Its own events come after this."""
     kept_messages: int
     """How many of the user's messages it copied, not counting asides."""
+    kept_steps: Counter[str]
+    """How many of the model's messages it copied, by run."""
 
 
 class UserMessage(NamedTuple):
@@ -86,8 +89,8 @@ class Outline:
         """The agents' runs, oldest first."""
         self.first_run_id = ""
         """The first of them to have a reply."""
-        self.reply_ids: dict[str, None] = {}
-        """The runs that have replied, oldest first, those whose replies are copies included."""
+        self.reply_ids: Counter[str] = Counter()
+        """The runs that have replied, oldest first, with how many messages. Copies count too."""
         self.asides: dict[str, Aside] = {}
         self.newest_aside: Aside | None = None
         """If the user has said nothing since."""
@@ -115,12 +118,14 @@ class Outline:
             self.live_run = None
         message = event.message_added
         if message.role == pb.ROLE_ASSISTANT and (run_id := event.run_id or message.run_id):
-            self.reply_ids[run_id] = None
+            self.reply_ids[run_id] += 1
         if not self.first_run_id and event.run_id in self.runs and begins_reply(event):
             self.first_run_id = event.run_id
         match kind:
             case "forked" if event.forked.to_session_id == self.session_id:
-                self.fork = Fork(event.forked.from_session_id, event.sequence, len(self.user_messages))
+                self.fork = Fork(
+                    event.forked.from_session_id, event.sequence, len(self.user_messages), self.reply_ids.copy()
+                )
             case "run_queued" | "run_started" if getattr(event, kind).kind == pb.RUN_KIND_AGENT:
                 self.runs.setdefault(event.run_id, RunOutline(Position(event.sequence - 1, event.run_id)))
             case "run_ended" if event.run_id in self.runs:
@@ -158,7 +163,7 @@ def begins_reply(event: pb.Event) -> bool:
 
 def shown_message_id(message: pb.Message, index: int) -> str:
     """A message that came by another way than a chat has no id of its own. Its place is the same in every fork."""
-    return message.message_id or f"user_{index}"
+    return message.message_id or f"message_{index}"
 
 
 def _user_message(event: pb.Event, message_id: str) -> UserMessage:

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from turnwire_server.util.form_schemas import form_fields
 from turnwire_server.util.wording import visible
 
+MAX_FIELDS = 50
+MAX_LABELS_LENGTH = 5000
 _YES_OR_NO = {"true": "yes", "false": "no"}
 
 
@@ -34,8 +37,11 @@ class _Number(str):
 
 
 def of_arguments(arguments_json: str) -> list[Field]:
+    """Empty if they are too many to edit by hand. Each field repeats its path, so a page could grow past all use."""
     arguments = json.loads(arguments_json or "{}", parse_int=_Number, parse_float=_Number)
-    return list(_leaves((), arguments)) if arguments else []
+    fields = list(islice(_leaves((), arguments), MAX_FIELDS + 1)) if arguments else []
+    labels_length = sum(len(name) for field in fields for name in field.path)
+    return fields if len(fields) <= MAX_FIELDS and labels_length <= MAX_LABELS_LENGTH else []
 
 
 def of_form(schema_json: str) -> list[Field]:

@@ -30,18 +30,21 @@ class Address(NamedTuple):
     make: Callable[[Visit], Awaitable[Page]]
     scopes: tuple[str, ...]
     """Any of these opens it, and "admin read" means both. It only hides links: the RPCs are what refuse."""
+    is_for_end_users: bool = False
 
     def is_open_to(self, caller: Caller) -> bool:
+        if caller.user_key is not None and not self.is_for_end_users:
+            return False
         return any(caller.scopes.issuperset(each.split()) for each in self.scopes)
 
 
 PAGES = (
-    Address("/", "inbox", inbox.inbox, ("read", "approve", "admin")),
-    Address("/console/runs", "runs", runs.run_list, ("read", "admin")),
-    Address("/console/runs/{run_id}", "runs", runs.run, ("read",)),
+    Address("/", "inbox", inbox.inbox, ("read", "approve", "admin"), is_for_end_users=True),
+    Address("/console/runs", "runs", runs.run_list, ("read", "admin"), is_for_end_users=True),
+    Address("/console/runs/{run_id}", "runs", runs.run, ("read",), is_for_end_users=True),
     Address("/console/runs/{run_id}/request", "runs", runs.model_request, ("read",)),
-    Address("/console/sessions", "sessions", sessions.session_list, ("read",)),
-    Address("/console/sessions/{session_id}", "sessions", sessions.session, ("read", "approve")),
+    Address("/console/sessions", "sessions", sessions.session_list, ("read",), is_for_end_users=True),
+    Address("/console/sessions/{session_id}", "sessions", sessions.session, ("read", "approve"), is_for_end_users=True),
     Address("/console/effects", "effects", effects.effects, ("read",)),
     Address("/console/agents", "agents", agents.agent_list, ("read", "run")),
     Address("/console/versions", "agents", agents.versions, ("admin read",)),

@@ -105,7 +105,7 @@ function approvalsCard({ approvalsGiven, approvalsSpared = 0 }, letThrough) {
 }
 
 function unblockedCard(calls) {
-  const heading = `These rules would have passed ${count(calls.length, "call")} that a rule blocked`;
+  const heading = `With no other rules, these would pass ${count(calls.length, "call")} that a rule blocked`;
   return element(
     "section",
     "card",

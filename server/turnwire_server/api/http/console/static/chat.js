@@ -41,12 +41,12 @@ async function sendAll(form, queue) {
   await load();
 }
 
-/** Sends the text, or only the part of it that went unanswered before. Returns what is left. */
+/** Sends the text, or only its first lines if they went unanswered before. Returns what is left. */
 async function sendStartOf(form, text) {
   const earlier = unanswered.get(form);
   const { agent, session } = form.elements;
   const start =
-    earlier && text.startsWith(textOf(earlier))
+    earlier && `${text}\n`.startsWith(`${textOf(earlier)}\n`)
       ? earlier
       : {
           requestId: newId(),
