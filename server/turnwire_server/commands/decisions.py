@@ -70,9 +70,9 @@ def _decide(caller: Caller, decision: pb.ApprovalDecided, edited: GatedCall | No
         raise forbidden("an end user cannot decide an approval of a repeat, or one that follows an unknown outcome")
     if edited is not None:
         if denial := tx.denials.get(edited.call.call_id) or edited.denial():
-            raise invalid(_ARGUMENTS, f"the gate {denial.gate!r} refuses them: {denial.reason}")
+            raise invalid(_ARGUMENTS, f"the gate {denial.gate!r} refuses these arguments: {denial.reason}")
         if blocking := edited.breaking("block"):
-            raise invalid(_ARGUMENTS, f"the gate 'rule' refuses them: {blocking[0].explanation}")
+            raise invalid(_ARGUMENTS, f"the gate 'rule' refuses these arguments: {blocking[0].explanation}")
         tx.limit_checks.append(edited.limit_check(spend=False))
     add_answer(tx, Record(event=pb.Event(approval_decided=decision)))
     return pb.Ack(run_id=tx.run.id)

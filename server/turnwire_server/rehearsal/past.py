@@ -115,7 +115,11 @@ class PastLog(Log):
             scope = Scope(connection, *self._key, self._conversation_id, self._recording.as_started.plan.user_key)
             in_conversation, of_user = scope.marks(tool_id(lookup.tool), lookup.digests)
             key_marks = await scope.key_marks([key.once for key in lookup.keys])
-            return [*in_conversation, *of_user, *(each.of_values for each in key_marks)]
+            return [
+                *in_conversation,
+                *of_user,
+                *(mark.of_values for each in key_marks for mark in (each.whole, *each.of_other_paths)),
+            ]
 
         return await self.database.transact(make)
 

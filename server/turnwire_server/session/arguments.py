@@ -11,7 +11,7 @@ import orjson
 MAX_KEY_PARTS = 8
 MAX_KEY_BYTES = 1024
 _UUID = re.compile(r"(?:urn:uuid:|\{)?([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{12})\}?")
-_PADDED_NUMBER = re.compile(r"#? ?0*([1-9][0-9]*|0)")
+_PADDED_NUMBER = re.compile(r"[#+]? ?0*([1-9][0-9]*|0)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MAX_EXPONENT = 400
 

@@ -264,10 +264,23 @@ async def test_an_edit_follows_its_card_and_is_never_dropped_in_silence(console,
 
     await client.deny(asked[0].pending_approvals[0].approval_id)
     await poll(page)
-    await expect(page.locator("#toast.bad")).to_contain_text("What you typed was not sent")
+    await expect(page.locator("#toast.bad")).to_contain_text('What you typed was not sent. refund { "cents": 4000 }')
     await page.set_viewport_size({"width": 360, "height": 700})
     assert (await page.get_by_role("button", name="Approve").bounding_box())["height"] < 60
     await press(page, "Approve with cents = 250")
     await expect(page.locator("#toast")).to_contain_text('Approved refund {"cents":250} (edited)')
     await client.wait(asked[1])
     assert [each["cents"] for each in made] == [250]
+
+
+async def test_nobody_inherits_what_another_typed(console, page):
+    service = await console(principal("all") + principal("next"), token="all")
+    await ask(service.client, "pay 1")
+    await page.get_by_label("Token").fill("all")
+    await page.keyboard.press("Enter")
+    await page.get_by_label("Reason").fill("private")
+    await page.evaluate("sessionStorage.setItem('turnwire-token', 'expired')")
+    await poll(page)
+    await page.get_by_label("Token").fill("next")
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_label("Reason")).to_have_value("")

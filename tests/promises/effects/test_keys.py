@@ -64,6 +64,16 @@ async def test_a_key_outlasts_the_renaming_of_its_argument(client):
     assert [await invoked(client, after, {"order": order}) for order in (7, 8)] == ["asks", "ok"]
 
 
+@pytest.mark.parametrize(
+    ("before", "after"), [("order", "order shop"), ("order shop", "order"), ("order shop line", "order shop")]
+)
+async def test_a_key_outlasts_a_path_that_is_added_or_dropped(client, before, after):
+    old, new = (anything(once_per=paths.split()) for paths in (before, after))
+    assert await invoked(client, old, {"order": 7, "shop": 9, "line": 1}) == "ok"
+    outcomes = [await invoked(client, new, {"order": order, "shop": 9}) for order in (7, 9, 8)]
+    assert outcomes == ["asks", "ok", "ok"]
+
+
 async def test_two_keys_of_one_tool_are_not_confused(serve):
     client, pay = (await serve(RULE)).client, anything(once_per=["invoice"])
     assert [await invoked(client, pay, {"order": a, "invoice": b}) for a, b in ((1, 2), (2, 1))] == ["ok", "ok"]

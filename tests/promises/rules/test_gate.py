@@ -119,7 +119,7 @@ async def test_rules_see_the_arguments_that_ran(serve, model):
     model.script = [Call("look_up", {}), pay(1), "Paid.", pay(2), "No."]
     waiting = await client.ask("go", tools=[till.tool, look_up])
     approval_id = waiting.pending_approvals[0].approval_id
-    with refused("INVALID_ARGUMENT", "the gate 'rule' refuses them"):
+    with refused("INVALID_ARGUMENT", "the gate 'rule' refuses these"):
         await client.approve(approval_id, arguments={"cents": 501})
     await client.approve(approval_id, arguments={"cents": 500})
     await client.wait(waiting)

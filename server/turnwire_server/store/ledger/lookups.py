@@ -6,19 +6,18 @@ from fnmatch import fnmatchcase
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import names_of, own_name, tool_id
 from turnwire_server.session.effects import DONE, MAX_SHOWN, UNKNOWN, Findings, Key, Lookup, Match, Relation
-from turnwire_server.store.databases.base import Row, for_ids
+from turnwire_server.store.databases.base import Row, for_ids, placeholders
 from turnwire_server.store.ledger import reading
-from turnwire_server.store.ledger.marks import KeyMark, Scope, paths_of
+from turnwire_server.store.ledger.marks import KeyMark, KeyMarks, Scope, paths_of
 from turnwire_server.store.ledger.reading import COLUMNS, StoredEffect
 from turnwire_server.store.reports.run_lists import sort_key_at
 from turnwire_server.util.ids import derived_id
 
 SAME_USER_SECONDS = 86400
-_FROM_MARKS = (
-    f"{COLUMNS} FROM effect_marks JOIN effects USING (conversation_id, call_id, sort_key) "
-    "WHERE digest = $1 AND state > 0"
+_MARKED = "effect_marks JOIN effects USING (conversation_id, call_id, sort_key) WHERE state > 0"
+_NEWEST_MARKED = (
+    f"SELECT {COLUMNS} FROM {_MARKED} AND digest = $1 AND sort_key >= $2 ORDER BY sort_key DESC LIMIT {MAX_SHOWN}"
 )
-_NEWEST_MARKED = f"SELECT {_FROM_MARKS} AND sort_key >= $2 ORDER BY sort_key DESC LIMIT {MAX_SHOWN}"
 _OF_TOOL = (
     f"SELECT {COLUMNS} FROM effects WHERE conversation_id = $1 AND state > 0 "
     "AND (tool_id = $2 OR tool_id = '' AND tool_name IN ($3, $4))"
@@ -33,7 +32,7 @@ async def lock(scope: Scope, lookups: Sequence[Lookup]) -> None:
     names = []
     for lookup in lookups:
         key_marks = await scope.key_marks([key.once for key in lookup.keys]) if lookup.keys else []
-        names += [*scope.marks(tool_id(lookup.tool), lookup.digests)[1], *(mark.of_values for mark in key_marks)]
+        names += [*scope.marks(tool_id(lookup.tool), lookup.digests)[1], *(each.whole.of_values for each in key_marks)]
     if lookups:
         await scope.connection.lock([scope.conversation_id.encode(), *names])
 
@@ -65,8 +64,8 @@ async def _find(scope: Scope, lookup: Lookup, now: float) -> Found:
     found: Found = {}
     if rows := await _newest(scope, in_conversation, ""):
         found[Relation.IDENTICAL] = rows
-    for key, mark in zip(lookup.keys, key_marks, strict=True):
-        if rows := await _with_key(scope, lookup, key, mark, now):
+    for key, marks in zip(lookup.keys, key_marks, strict=True):
+        if rows := await _with_key(scope, lookup, key, marks, now):
             found.setdefault(Relation.SAME_KEY, []).extend(rows)
     if lookup.is_risky and (rows := await _newest(scope, of_user, sort_key_at(int((now - SAME_USER_SECONDS) * 1e6)))):
         found[Relation.SAME_USER] = [row for row in rows if row.conversation_id != scope.conversation_id]
@@ -91,11 +90,15 @@ async def _newest(scope: Scope, marks: Sequence[bytes], earliest: str) -> list[S
     return _newest_first(rows) if rows else []
 
 
-async def _with_key(scope: Scope, lookup: Lookup, key: Key, mark: KeyMark, now: float) -> list[StoredEffect]:
+async def _with_key(scope: Scope, lookup: Lookup, key: Key, marks: KeyMarks, now: float) -> list[StoredEffect]:
     """Within its conversation, an effect that is not done holds its key past the window too."""
-    sql = f"SELECT exact_key, {_FROM_MARKS} AND (created_at > $2 OR conversation_id = $3 AND state <> {DONE})"
+    digests = [each.of_values for each in (marks.whole, *marks.of_other_paths)]
+    sql = (
+        f"SELECT digest, exact_key, {COLUMNS} FROM {_MARKED} AND digest IN ({placeholders(len(digests), after=2)}) "
+        f"AND (created_at > $1 OR conversation_id = $2 AND state <> {DONE})"
+    )
     since = max(0.0, now - key.within_seconds)
-    if not (rows := await scope.connection.execute(sql, mark.of_values, since, scope.conversation_id)):
+    if not (rows := await scope.connection.execute(sql, since, scope.conversation_id, *digests)):
         return []
     declared = set(paths_of([each.once for each in lookup.keys]).splitlines())
 
@@ -103,12 +106,14 @@ async def _with_key(scope: Scope, lookup: Lookup, key: Key, mark: KeyMark, now: 
         names = names_of(row.tool_id)
         return row.tool_id == tool_id(lookup.tool) or any(fnmatchcase(name, key.pattern) for name in names)
 
-    def was_renamed(row: StoredEffect) -> bool:
-        """The effect lacks this key's paths, and has some that the tool has since lost."""
+    def has_key(mark: KeyMark, row: StoredEffect) -> bool:
+        """Exactly; or the tool's paths have changed since, by a new name or by one more or fewer."""
         had = set(row.key_paths.splitlines())
-        return paths_of([key.once]) not in had and not had <= declared
+        have_changed = paths_of([key.once]) not in had and not had <= declared
+        is_alike = mark.of_values == marks.whole.of_values or mark in marks.of_other_paths
+        return mark == marks.whole or (have_changed and is_alike)
 
-    same = [row[1:] for row in rows if row[0] == mark.exact or was_renamed(StoredEffect(*row[1:]))]
+    same = [row[2:] for row in rows if has_key(KeyMark(*row[:2]), StoredEffect(*row[2:]))]
     return list(filter(is_of_its_tools, _newest_first(same)))
 
 

@@ -54,7 +54,9 @@ async def _claim(scope: Scope, claim: Claim) -> None:
     )
     rows: list[Sequence[object]] = [(*effect, mark, None) for mark in in_conversation + of_user]
     if claim.keys:
-        rows += [(*effect, *mark) for mark in set(await scope.key_marks(claim.keys))]
+        rows += [
+            (*effect, *mark) for mark in {mark for marks in await scope.key_marks(claim.keys) for mark in marks.stored}
+        ]
     sql = "INSERT INTO effect_marks (conversation_id, call_id, sort_key, digest, exact_key) VALUES ($1, $2, $3, $4, $5)"
     await scope.connection.execute_many(sql, rows)
 

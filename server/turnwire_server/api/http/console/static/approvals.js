@@ -15,14 +15,16 @@ export function showEdits(form) {
   place.textContent = edits.length ? ` with ${describe(edits)}` : "";
 }
 
-/** A card's call in a line, with the arguments that its button would send. */
-export function summaryOf(card) {
+/** A card's call in a line, as the model asked for it unless other arguments are given. */
+export function callOn(card, given = card.querySelector(".arguments")?.textContent ?? "") {
   const name = (card.querySelector("h3 code") ?? card.querySelector("h3")).textContent;
-  const isEditedCall = card.querySelector("[data-edits]:not(:empty)");
-  const given = isEditedCall ? jsonOf(card) : (card.querySelector(".arguments")?.textContent ?? "");
   const line = `${name} ${given.replace(/\n\s*/g, " ")}`.trim();
-  return `${line.length > SUMMARY_LENGTH ? `${line.slice(0, SUMMARY_LENGTH)}…` : line}${isEditedCall ? " (edited)" : ""}`;
+  return line.length > SUMMARY_LENGTH ? `${line.slice(0, SUMMARY_LENGTH)}…` : line;
 }
+
+/** The call that a card's button would send. */
+export const summaryOf = (card) =>
+  card.querySelector("[data-edits]:not(:empty)") ? `${callOn(card, jsonOf(card))} (edited)` : callOn(card);
 
 export function undoEdits(form) {
   for (const field of editsIn(form)) field.value = firstValue(field);

@@ -2,13 +2,18 @@
 
 import { signIn, signOut, token } from "./api.js";
 import { say } from "./chat.js";
-import { restoreDrafts } from "./drafts.js";
+import { dropAllDrafts, restoreDrafts } from "./drafts.js";
 import { submit, submitSelected } from "./forms.js";
 import { follow } from "./live.js";
 import { clear, go, load, prepare, scrollToStart } from "./page.js";
 import { runReport } from "./reports.js";
 import { refuseStrayClicks } from "./steady.js";
 import { tell } from "./toast.js";
+
+function forget() {
+  dropAllDrafts();
+  clear();
+}
 
 function jumpTo(part) {
   part.focus({ preventScroll: true });
@@ -28,8 +33,7 @@ document.addEventListener("click", (event) => {
     submitSelected(target.closest("section"), target.dataset.each);
   } else if (target.id === "sign-out") {
     signOut();
-    sessionStorage.clear();
-    clear();
+    forget();
   } else if (target.id === "toast") {
     target.hidden = true;
   }
@@ -45,6 +49,7 @@ document.addEventListener("submit", (event) => {
   } else if (form.dataset.report) {
     runReport(form);
   } else if (form.id === "sign-in") {
+    dropAllDrafts();
     signIn(form.elements.token.value.trim(), form.elements.remember.checked);
     load({ replace: true });
   } else {
@@ -71,7 +76,7 @@ document.addEventListener("page-loaded", ({ detail }) => {
 document.addEventListener("visibilitychange", () => (document.hidden ? follow() : load({ unbidden: true })));
 addEventListener("popstate", () => load({ replace: true }));
 // Another tab signed out, or in as someone else.
-addEventListener("storage", clear);
+addEventListener("storage", forget);
 refuseStrayClicks(() => tell("The page changed under your click, so nothing was done. Look again."));
 
 prepare(document);

@@ -1,6 +1,6 @@
 // What is typed in a card stays with that card, on every page of this tab, until it is sent or the card goes.
 
-import { showEdits, summaryOf } from "./approvals.js";
+import { callOn, showEdits } from "./approvals.js";
 import { isEdited } from "./fields.js";
 import { tell } from "./toast.js";
 
@@ -24,15 +24,20 @@ export function dropDraft(card) {
   sessionStorage.removeItem(PREFIX + card.id);
 }
 
+/** Whoever signs in next must not be handed them. */
+export function dropAllDrafts() {
+  begun.clear();
+  for (const key of Object.keys(sessionStorage).filter((each) => each.startsWith(PREFIX)))
+    sessionStorage.removeItem(key);
+}
+
 /** After each load. Someone whose card has gone must not think that their edit was what ran. */
 export function restoreDrafts(isNewPage) {
   for (const card of [...begun].filter((each) => !each.isConnected)) {
     begun.delete(card);
     if (isNewPage) continue;
-    tell(
-      `Someone else answered ${summaryOf(card)}, or it was withdrawn or expired. What you typed was not sent.`,
-      true,
-    );
+    const fate = "was answered by someone else, withdrawn or left to expire, so it may have run as it was asked";
+    tell(`What you typed was not sent. ${callOn(card)} ${fate}.`, true);
   }
   for (const card of document.querySelectorAll("article[id]")) {
     const typed = new Map(JSON.parse(sessionStorage.getItem(PREFIX + card.id) ?? "[]"));
