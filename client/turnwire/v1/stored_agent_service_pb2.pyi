@@ -112,7 +112,9 @@ class PutAgentRequest(_message.Message):
     draft: _builtins.bool
     """Store it without publishing it."""
     end_users: _builtins.bool
-    """Whether end users' tokens may reach it. The default is true, or that of the agent that it extends."""
+    """Whether end users' tokens may reach it. The default is true, unless its current version or the
+    agent that it extends says false.
+    """
     @_builtins.property
     def agent(self) -> _agent_pb2.Agent:
         """What it does, within its tenant's policy, in up to 1 MiB. Leave its `name` empty."""

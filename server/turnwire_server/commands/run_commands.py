@@ -11,7 +11,7 @@ from turnwire_server.files import extraction
 from turnwire_server.planning import inputs
 from turnwire_server.policy import validation
 from turnwire_server.policy.caller import Caller, Scope
-from turnwire_server.session.state import SessionState
+from turnwire_server.session.state import Run, SessionState
 from turnwire_server.session.transaction import Change, Transaction
 from turnwire_server.store import runs, waits
 from turnwire_server.store.log import SessionRef
@@ -81,15 +81,20 @@ async def _refuse_anothers_later_start(admission: Admission, caller: Caller, run
         raise forbidden("an end user's token cannot stop a later start that another caller made")
 
 
-async def _refuse_agent_for_staff(admission: Admission, caller: Caller, run: pb.RunInfo) -> None:
-    """Staff may run it in a user's session. That user must not then give orders to it, or to its sub-agents."""
-    agent = await admission.planner.agents_of(caller.tenant).if_usable(run.name) if run.name else None
-    if agent and not agent.settings.end_users:
-        raise forbidden("this run's agent is not for end users")
-    if run.source == pb.RUN_SOURCE_DELEGATION:
-        await _refuse_agent_for_staff(
-            admission, caller, await runs.get(admission.database, caller.tenant, run.parent_run_id)
-        )
+async def refuse_run_for_staff(admission: Admission, caller: Caller, run: Run) -> None:
+    """Staff may start in a user's session what that user could not. The user must not then give it orders."""
+    if caller.user_key is None:
+        return
+    tenant_agents, info = admission.planner.agents_of(caller.tenant), run.info
+    names = [info.name]
+    while info.source == pb.RUN_SOURCE_DELEGATION:
+        info = await runs.get(admission.database, caller.tenant, info.parent_run_id)
+        names.append(info.name)
+    if info.principal == caller.principal:
+        return  # It was planned with no way to such an agent.
+    agents = [await tenant_agents.if_usable(name) for name in names if name]
+    if any(each and not each.settings.end_users for each in (*agents, *await tenant_agents.reached_by(run.plan.agent))):
+        raise forbidden("this run's agent is not for end users, or can pass its work to one that is not")
 
 
 async def _has_moved(admission: Admission, caller: Caller, run_id: str, found_in: list[str]) -> bool:
@@ -102,8 +107,7 @@ async def input_change(
     """The change that queues a steer or a follow-up, which is examined under its run's plan."""
     examined = inputs.Input(content)
     if (run := state.find_run(run_id)) and run.info.kind == pb.RUN_KIND_AGENT:
-        if caller.user_key is not None:
-            await _refuse_agent_for_staff(admission, caller, run.info)
+        await refuse_run_for_staff(admission, caller, run)
         examined = await inputs.examine(run.plan, admission.services.models, content, inputs.authored_by(caller))
     return partial(live_runs.queue_input, run_id, examined, admission.limits, kind == "steer")
 

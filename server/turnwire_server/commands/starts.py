@@ -140,6 +140,8 @@ async def _change(
         raise invalid("input", "it is empty")
     if route.kind in ("steer", "follow_up"):
         return await run_commands.input_change(admission, caller, state, route.live_run_id, start.input, route.kind)
+    if route.kind == "aside" and (waiting := state.find_run(route.live_run_id)):
+        await run_commands.refuse_run_for_staff(admission, caller, waiting)
     if not (start.input or start.request.agent.name) and (last := state.last_run) and last.plan.agent.name:
         # The default agent would finish its work without its instructions, tools or limits.
         problem = f"run {last.id}, which this continues, had the agent {last.plan.agent.name!r}"

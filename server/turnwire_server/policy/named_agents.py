@@ -98,15 +98,21 @@ class TenantAgents:
 
     async def redact_of(self, named: NamedAgent) -> list[str]:
         """A log holds all that its run's agents are given, so it takes the `redact` of each that this one can reach."""
-        reached = {named.definition.name: named}
-        unvisited = [named] if any(each.redact for each in self.policies.agents.values()) else []
+        has_any = any(each.redact for each in self.policies.agents.values())
+        reached = [named, *await self.reached_by(named.definition)] if has_any else [named]
+        return joined(self.policies.redact, *(each.settings.redact for each in reached))
+
+    async def reached_by(self, first: pb.Agent) -> list[NamedAgent]:
+        """The agents that this one can hand off or delegate to, and those that they can."""
+        reached: dict[str, NamedAgent] = {}
+        unvisited = [first]
         while unvisited:
-            definition = unvisited.pop().definition
+            definition = unvisited.pop()
             for name in (*definition.handoffs, *definition.sub_agents):
                 if name and name not in reached and (found := await self.if_usable(name)):
                     reached[name] = found
-                    unvisited.append(found)
-        return joined(self.policies.redact, *(each.settings.redact for each in reached.values()))
+                    unvisited.append(found.definition)
+        return list(reached.values())
 
     async def page(self, token: str) -> pb.ListAgentsResponse:
         """The token is the last stored agent's name."""

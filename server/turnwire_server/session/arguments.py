@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from decimal import Decimal
+from functools import partial
 from hashlib import sha256
 
 import orjson
@@ -47,6 +48,8 @@ def key_value(value: object) -> str:
 
     A model that rewords a call respells its ids too, and a needless approval is the smaller harm.
     """
+    if isinstance(value, list):
+        value = sorted(value, key=partial(orjson.dumps, option=orjson.OPT_SORT_KEYS))
     text = value.strip() if isinstance(value, str) else orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
     if value is None or text in ("", "[]", "{}"):
         raise ValueError("is missing or empty")

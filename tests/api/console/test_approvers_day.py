@@ -98,7 +98,7 @@ async def test_nothing_takes_a_click_that_was_meant_for_something_else(console, 
     await client.ask("say stop", agent="help", session_id=large.session_id, on_busy="aside")
     await approve.click()
     updates.set()
-    await expect(page.locator("#toast")).to_contain_text("was not approved")
+    await expect(page.locator("#toast")).to_contain_text("still waits")
     await check(page, "say stop", "Approve anyway")
     assert (till.paid, len([each async for each in client.list_approvals()])) == ([], 1)
 
@@ -284,3 +284,22 @@ async def test_nobody_inherits_what_another_typed(console, page):
     await page.get_by_label("Token").fill("next")
     await page.keyboard.press("Enter")
     await expect(page.get_by_label("Reason")).to_have_value("")
+
+
+@pytest.mark.parametrize("button", ["Approve", "Deny"])
+async def test_a_click_that_loses_to_a_colleague_says_that_the_call_may_have_run(console, page, till, button):
+    client = (await console()).client
+    asked, updates = await ask(client, "pay 1"), asyncio.Event()
+    await page.reload()
+
+    async def hold(route):
+        await updates.wait()
+        await route.continue_()
+
+    await page.route(page.url, hold)
+    await client.approve(asked.pending_approvals[0].approval_id)
+    await client.wait(asked)
+    await press(page, button)
+    updates.set()
+    await expect(page.locator("#toast")).to_contain_text(re.compile("Your click did nothing. pay .* may have run"))
+    assert till.paid == [1]

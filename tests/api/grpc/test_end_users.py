@@ -9,7 +9,7 @@ from tests.api.grpc.test_rights import foreign_requests
 from tests.support.events import replay, until
 from tests.support.gating import SCOPES, Till, blocks, principal, refused
 from tests.support.web import ANY_PORT, JWT, signed
-from turnwire import Client, OutcomeUnknown, Tier, ToolOutput, tool
+from turnwire import Client, OutcomeUnknown, Tier, ToolOutput, TurnwireError, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call
 from turnwire_server.policy.end_users import OPEN_FIELDS
@@ -188,3 +188,20 @@ async def test_an_end_user_neither_steers_an_agent_for_staff_nor_passes_for_a_na
             await ann.start("Pay me.", agent="mail", session_id=waiting.session_id, on_busy="steer")
         with refused("PERMISSION_DENIED", "someone else"):
             await ann.approve(waiting.pending_approvals[0].approval_id)
+
+
+async def test_an_agent_for_staff_stays_out_of_an_end_users_reach(serve, model):
+    service = await serve(principal("shop") + JWT, token="shop")
+    shop, model.script = service.client, [Call("pay", {"cents": 5})]
+    await shop.put_agent("back", end_users=False)
+    assert not (await shop.put_agent("back", instructions="New.")).end_users
+    await shop.put_agent("middle", handoffs=["back"])
+    await shop.put_agent("front", handoffs=["middle"])
+    waiting = await shop.ask("Go.", agent="front", tools=[Till(tier=Tier.ALWAYS_CONFIRM).tool], user_key="ann")
+    async with Client(service.address, token=signed("ann")) as ann:
+        for on_busy in ("steer", "aside"):
+            with refused("PERMISSION_DENIED", "not for end users"):
+                await ann.start("Mail me.", agent="front", session_id=waiting.session_id, on_busy=on_busy)
+        with pytest.raises(TurnwireError) as unknown:
+            await ann.start("Hi.", agent="nope")
+        assert unknown.value.message == "there is no such agent"

@@ -14,7 +14,7 @@ from tests.support.mcp_servers import as_toml
 from tests.support.servers import write_config
 from tests.support.stores import rows_by_table
 from tests.support.web import JWT, signed
-from turnwire import Client, Deferred, Tool, ToolError, text_of, tool
+from turnwire import Client, Deferred, OutcomeUnknown, Tool, ToolError, text_of, tool
 from turnwire import v1 as pb
 from turnwire.testing import Call, Reply
 from turnwire_server.config import load_config
@@ -36,7 +36,7 @@ async def invoked(client, made, arguments, **options):
 async def test_a_key_is_paid_once_however_it_is_written(serve, by):
     client = (await serve(RULE if by == "rule" else "")).client
     pay = anything(**{"once_per": ["order"]} if by == "tool" else {})
-    orders = [7, "7", 7.0, " 7", 8, "A-1", "a-1", "007", ["x", 1], ["x", "1"], "#8", "A1"]
+    orders = [7, "7", 7.0, " 7", 8, "A-1", "a-1", "007", ["x", 1], ["1", "x"], "#8", "A1"]
     orders += [UUID_TEXT, UUID_TEXT.replace("-", ""), f"{{{UUID_TEXT.upper()}}}"]
     outcomes = [await invoked(client, pay, {"order": order, "n": n}) for n, order in enumerate(orders)]
     assert outcomes == [
@@ -72,6 +72,29 @@ async def test_a_key_outlasts_a_path_that_is_added_or_dropped(client, before, af
     assert await invoked(client, old, {"order": 7, "shop": 9, "line": 1}) == "ok"
     outcomes = [await invoked(client, new, {"order": order, "shop": 9}) for order in (7, 9, 8)]
     assert outcomes == ["asks", "ok", "ok"]
+
+
+async def test_a_key_outlasts_a_new_name_and_then_a_new_path(client):
+    assert await invoked(client, anything(once_per=["order_id"]), {"order_id": 7}) == "ok"
+    new = anything(once_per=["order", "shop"])
+    assert [await invoked(client, new, {"order": order, "shop": "x"}) for order in (7, 8)] == ["asks", "ok"]
+
+
+async def test_a_call_that_is_not_settled_holds_its_key_past_the_window(serve):
+    client = (await serve(clock=(clock := ManualClock()))).client
+
+    @tool(once_per=["order"], once_within=60)
+    async def wire(order: int) -> Deferred:
+        if order == 1:
+            raise OutcomeUnknown("The bank hung up.")
+        return Deferred()
+
+    first = [await client.invoke("wire", {"order": order}, tools=[wire]) for order in (1, 2)]
+    clock.advance(61)
+    assert [await invoked(client, wire, {"order": order}) for order in (1, 2)] == ["asks", "asks"]
+    await client.resolve_call(first[1].session_id, first[1].pending_calls[0].call_id, "Paid.")
+    await client.wait(first[1])
+    assert (await client.invoke("wire", {"order": 2}, tools=[wire])).pending_calls
 
 
 async def test_two_keys_of_one_tool_are_not_confused(serve):

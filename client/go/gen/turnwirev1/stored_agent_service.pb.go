@@ -174,7 +174,8 @@ type PutAgentRequest struct {
 	ExpectedVersion *int32 `protobuf:"varint,5,opt,name=expected_version,json=expectedVersion,proto3,oneof" json:"expected_version,omitempty"`
 	// Store it without publishing it.
 	Draft bool `protobuf:"varint,6,opt,name=draft,proto3" json:"draft,omitempty"`
-	// Whether end users' tokens may reach it. The default is true, or that of the agent that it extends.
+	// Whether end users' tokens may reach it. The default is true, unless its current version or the
+	// agent that it extends says false.
 	EndUsers      *bool `protobuf:"varint,7,opt,name=end_users,json=endUsers,proto3,oneof" json:"end_users,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

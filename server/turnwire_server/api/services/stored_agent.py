@@ -31,7 +31,11 @@ class StoredAgentService:
         validation.agent(request.agent)
         base = admission.policies.agents.get(request.extends)
         new = pb.AgentVersion(name=request.name, agent=request.agent, extends=request.extends)
-        new.end_users = request.end_users if request.HasField("end_users") else base is None or base.end_users
+        new.end_users = request.end_users
+        if not request.HasField("end_users"):
+            # Leaving it out must not open an agent that was for staff.
+            current = await stored_agents.find(admission.database.query, caller.tenant, request.name)
+            new.end_users = (base is None or base.end_users) and (current is None or current[0].end_users)
         new.principal = caller.principal
         new.create_time.FromMicroseconds(int(admission.journals.clock.now() * 1e6))
         await admission.planner.check_stored(caller.tenant, new)

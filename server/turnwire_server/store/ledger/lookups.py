@@ -1,11 +1,12 @@
 """Finds the earlier effects that bear on a write."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from turnwire import v1 as pb
 from turnwire_server.session.bound_tools import names_of, own_name, tool_id
-from turnwire_server.session.effects import DONE, MAX_SHOWN, UNKNOWN, Findings, Key, Lookup, Match, Relation
+from turnwire_server.session.effects import DONE, IN_FLIGHT, MAX_SHOWN, UNKNOWN, Findings, Key, Lookup, Match, Relation
 from turnwire_server.store.databases.base import Row, for_ids, placeholders
 from turnwire_server.store.ledger import reading
 from turnwire_server.store.ledger.marks import KeyMark, KeyMarks, Scope, paths_of
@@ -91,11 +92,12 @@ async def _newest(scope: Scope, marks: Sequence[bytes], earliest: str) -> list[S
 
 
 async def _with_key(scope: Scope, lookup: Lookup, key: Key, marks: KeyMarks, now: float) -> list[StoredEffect]:
-    """Within its conversation, an effect that is not done holds its key past the window too."""
+    """Past the window, an effect holds its key while it can still be settled, or in its conversation if in doubt."""
     digests = [each.of_values for each in (marks.whole, *marks.of_other_paths)]
     sql = (
         f"SELECT digest, exact_key, {COLUMNS} FROM {_MARKED} AND digest IN ({placeholders(len(digests), after=2)}) "
-        f"AND (created_at > $1 OR conversation_id = $2 AND state <> {DONE})"
+        f"AND (created_at > $1 OR conversation_id = $2 AND state <> {DONE} "
+        f"OR state IN ({IN_FLIGHT}, {UNKNOWN}) AND arguments_at > 0)"
     )
     since = max(0.0, now - key.within_seconds)
     if not (rows := await scope.connection.execute(sql, since, scope.conversation_id, *digests)):
@@ -110,7 +112,8 @@ async def _with_key(scope: Scope, lookup: Lookup, key: Key, marks: KeyMarks, now
         """Exactly; or the tool's paths have changed since, by a new name or by one more or fewer."""
         had = set(row.key_paths.splitlines())
         have_changed = paths_of([key.once]) not in had and not had <= declared
-        is_alike = mark.of_values == marks.whole.of_values or mark in marks.of_other_paths
+        all_are_renamed = set(key.once.paths).isdisjoint(re.split("[\t\n]", row.key_paths))
+        is_alike = all_are_renamed or mark.of_values == marks.whole.of_values or mark in marks.of_other_paths
         return mark == marks.whole or (have_changed and is_alike)
 
     same = [row[2:] for row in rows if has_key(KeyMark(*row[:2]), StoredEffect(*row[2:]))]

@@ -1,5 +1,6 @@
 """The list of sessions and its search, one session's conversation, and the chat, which is one that can be joined."""
 
+import re
 from typing import Any
 
 from turnwire import v1 as pb
@@ -16,7 +17,7 @@ EVENTS_SHOWN = 1500
 async def session_list(visit: Visit) -> Page:
     user_key = visit.text("user")
     token = visit.text("page")
-    if query := visit.text("q"):
+    if query := _query(visit):
         search = pb.SearchSessionsRequest(query=query, user_key=user_key, page_size=PAGE_SIZE, page_token=token)
         search.all_users = not user_key and visit.caller.user_key is None
         search.include_calls = visit.caller.user_key is None
@@ -25,9 +26,14 @@ async def session_list(visit: Visit) -> Page:
     return Page("sessions.html", {"listed": await visit.call(listing)})
 
 
+def _query(visit: Visit) -> str:
+    """People write an order's number as "#7", and its calls have 7."""
+    return re.sub(r"(?<!\S)#(?=\d)", "", visit.text("q"))
+
+
 async def session(visit: Visit) -> Page:
     conversation = await _conversation(visit, visit.path["session_id"])
-    return Page("session.html", conversation | {"marker": Marker(visit.text("q"))})
+    return Page("session.html", conversation | {"marker": Marker(_query(visit))})
 
 
 async def chat(visit: Visit) -> Page:

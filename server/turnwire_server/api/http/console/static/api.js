@@ -47,7 +47,7 @@ function unanswered() {
 async function refusalIn(response) {
   const { code, message } = (await response.json().catch(() => null)) ?? {};
   if (typeof code !== "string" || !message) return new Unanswered();
-  return Object.assign(response.status < 500 ? new Error() : new Unanswered(), { message });
+  return Object.assign(response.status < 500 ? new Error() : new Unanswered(), { code, message });
 }
 
 /** Yields the frames of a streaming RPC, and throws unless it ends well. In Connect, each follows a byte of flags and four of length. */

@@ -16,11 +16,14 @@ export function showEdits(form) {
 }
 
 /** A card's call in a line, as the model asked for it unless other arguments are given. */
-export function callOn(card, given = card.querySelector(".arguments")?.textContent ?? "") {
+function callOn(card, given = card.querySelector(".arguments")?.textContent ?? "") {
   const name = (card.querySelector("h3 code") ?? card.querySelector("h3")).textContent;
   const line = `${name} ${given.replace(/\n\s*/g, " ")}`.trim();
   return line.length > SUMMARY_LENGTH ? `${line.slice(0, SUMMARY_LENGTH)}…` : line;
 }
+
+export const goneText = (card) =>
+  `${callOn(card)} was answered by someone else, withdrawn or left to expire, so it may have run as it was asked.`;
 
 /** The call that a card's button would send. */
 export const summaryOf = (card) =>

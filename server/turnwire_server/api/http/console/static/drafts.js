@@ -1,6 +1,6 @@
 // What is typed in a card stays with that card, on every page of this tab, until it is sent or the card goes.
 
-import { callOn, showEdits } from "./approvals.js";
+import { goneText, showEdits } from "./approvals.js";
 import { isEdited } from "./fields.js";
 import { tell } from "./toast.js";
 
@@ -36,8 +36,7 @@ export function restoreDrafts(isNewPage) {
   for (const card of [...begun].filter((each) => !each.isConnected)) {
     begun.delete(card);
     if (isNewPage) continue;
-    const fate = "was answered by someone else, withdrawn or left to expire, so it may have run as it was asked";
-    tell(`What you typed was not sent. ${callOn(card)} ${fate}.`, true);
+    tell(`What you typed was not sent. ${goneText(card)}`, true);
   }
   for (const card of document.querySelectorAll("article[id]")) {
     const typed = new Map(JSON.parse(sessionStorage.getItem(PREFIX + card.id) ?? "[]"));

@@ -1,13 +1,12 @@
 // Sends forms to the RPC that their `data-rpc` names. A field's name is its path in the request, such as "command.runId".
 
 import { call } from "./api.js";
-import { asEdited, showEdits, stillAsShown, summaryOf, undoEdits } from "./approvals.js";
+import { asEdited, goneText, showEdits, stillAsShown, summaryOf, undoEdits } from "./approvals.js";
 import { dropDraft, saveDraft } from "./drafts.js";
 import { editsIn, jsonOf } from "./fields.js";
 import { load } from "./page.js";
 import { tell } from "./toast.js";
 
-const CHANGED = "changed or went just now, and was not approved.";
 const MAX_LISTED = 10;
 const sending = new WeakSet();
 
@@ -20,7 +19,7 @@ export async function submit(form, button) {
     const request = requestOf(form, button);
     const isApproval = button?.dataset.action === "approve";
     const approved = isApproval && approvedText(form);
-    if (isApproval && !(await stillAsShown([button])).length) throw new Error(`This ${CHANGED}`);
+    if (isApproval && !(await stillAsShown([button])).length) throw new Error(whyNotApproved(button));
     const answer = await send(request);
     if (then === "name-tools") tellOfTools(done, answer);
     else tell(approved || done);
@@ -46,8 +45,10 @@ export async function submitSelected(group, action) {
   if (!confirm([`${action[0].toUpperCase()}${action.slice(1)} the ${buttons.length} selected?`, ...lines].join("\n")))
     return;
   const requests = new Map(buttons.map((button) => [button, requestOf(button.form, button)]));
-  const standing = action === "approve" ? await stillAsShown(buttons).catch(() => []) : buttons;
-  const refusals = buttons.filter((button) => !standing.includes(button)).map(() => `One ${CHANGED}`);
+  const standing =
+    action === "approve" ? await stillAsShown(buttons).catch((error) => tell(error.message, true)) : buttons;
+  if (!standing) return;
+  const refusals = buttons.filter((button) => !standing.includes(button)).map(whyNotApproved);
   const left = cards.length > buttons.length ? ["The others have no such button."] : [];
   for (const button of standing) await send(requests.get(button)).catch((error) => refusals.push(error.message));
   group.querySelector("[data-pick-all]").checked = false;
@@ -77,6 +78,12 @@ function takeTyping({ form }) {
   saveDraft(card);
 }
 
+function whyNotApproved(button) {
+  const card = button.closest("article");
+  if (!card.isConnected) return `Your click did nothing. ${goneText(card)}`;
+  return `${summaryOf(card)} changed just now, and still waits. Read it again.`;
+}
+
 function approvedText(form) {
   const caution = editsIn(form).length ? " It comes back here if your values need another approval." : "";
   return `Approved ${summaryOf(form.closest("article"))}.${caution}`;
@@ -90,6 +97,9 @@ async function send({ form, rpc, message }) {
     form.reset();
     return answer;
   } catch (error) {
+    if (error.code === "failed_precondition" && form.querySelector("[data-edits]")) {
+      throw new Error(`Your click did nothing. ${goneText(card)}`);
+    }
     if (card) saveDraft(card);
     // The name of the request's field means nothing to whoever pressed the button.
     throw new Error(error.message.replace(/^\w+(\.\w+)+: (.)/, (_, _part, first) => first.toUpperCase()));
