@@ -108,7 +108,7 @@ async def test_a_sub_agents_call_that_is_settled_after_the_end_says_how_and_by_w
     assert listed.out.count("refund settled by local: it succeeded") == 2 and "unknown" not in listed.out
     for timeline in timelines:
         assert "(1 unknown) · refund settled by local: it succeeded" in timeline.out
-        assert timeline.out.endswith(f"later  refund {lost.call_id} settled by local: it succeeded\n")
+        assert timeline.out.endswith(f"later  refund {lost.call_id} settled by local: it succeeded: The bank has it.\n")
 
     model.script = [Call("refund", {"order": 8, "cents": 400}), "Sorry."]
     later = await client.ask("And 8?", tools=[refund], session_id=parent.session_id)

@@ -239,7 +239,7 @@ def _is_note(value: object) -> bool:
 def _refusal_text(reason: str, field: str, text: str) -> str:
     is_about_config = field.startswith("agent.") and not field.startswith(("agent.name", "agent.deferred_tools"))
     if reason == "AGENT_NOT_FOUND":
-        return "there is no such agent"  # Its hint names those for staff too.
+        return text.partition("; the agents are")[0]  # Its hint names those for staff too.
     if reason in SENT_REFUSALS and not is_about_config:
         return text
     reference = new_id("ref")

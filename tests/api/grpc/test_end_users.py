@@ -204,4 +204,4 @@ async def test_an_agent_for_staff_stays_out_of_an_end_users_reach(serve, model):
                 await ann.start("Mail me.", agent="front", session_id=waiting.session_id, on_busy=on_busy)
         with pytest.raises(TurnwireError) as unknown:
             await ann.start("Hi.", agent="nope")
-        assert unknown.value.message == "there is no such agent"
+        assert unknown.value.message == "there is no agent 'nope'"

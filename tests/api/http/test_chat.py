@@ -375,7 +375,7 @@ async def test_bad_requests_name_their_cause(web):
         return chat({"id": "u", "role": "user", "parts": [{"type": "file", "mediaType": kind, "url": url}]})
 
     for path, body, status, words in (
-        ("/chat/nobody", chat(user("hi")), 404, "the agents are"),
+        ("/chat/nobody", chat(user("hi")), 404, "there is no agent 'nobody'"),
         (CHAT, {"messages": [user("hi")]}, 400, "id: Field required"),
         (CHAT, chat(user("hi"), id="x" * 300), 400, "200 bytes"),
         (CHAT, chat(), 400, "messages"),
