@@ -90,10 +90,10 @@ async def refuse_run_for_staff(admission: Admission, caller: Caller, run: Run) -
     while info.source == pb.RUN_SOURCE_DELEGATION:
         info = await runs.get(admission.database, caller.tenant, info.parent_run_id)
         names.append(info.name)
-    if info.principal == caller.principal:
-        return  # It was planned with no way to such an agent.
     agents = [await tenant_agents.if_usable(name) for name in names if name]
-    if any(each and not each.settings.end_users for each in (*agents, *await tenant_agents.reached_by(run.plan.agent))):
+    if info.principal != caller.principal:  # The user's own run was planned with no way to such an agent.
+        agents += await tenant_agents.reached_by(run.plan.agent)
+    if any(each and not each.settings.end_users for each in agents):
         raise forbidden("this run's agent is not for end users, or can pass its work to one that is not")
 
 

@@ -205,3 +205,14 @@ async def test_an_agent_for_staff_stays_out_of_an_end_users_reach(serve, model):
         with pytest.raises(TurnwireError) as unknown:
             await ann.start("Hi.", agent="nope")
         assert unknown.value.message == "there is no agent 'nope'"
+
+
+async def test_closing_an_agent_to_end_users_reaches_their_live_runs(serve, model):
+    service = await serve(principal("shop") + JWT, token="shop")
+    model.script = [Call("ask_user", {"question": "Which?"})]
+    await service.client.put_agent("help", builtin_tools=["ask_user"])
+    async with Client(service.address, token=signed("ann")) as ann:
+        waiting = await ann.ask("Hi.", agent="help")
+        await service.client.put_agent("help", builtin_tools=["ask_user"], end_users=False)
+        with refused("PERMISSION_DENIED", "not for end users"):
+            await (await ann.attach(waiting.run_id)).follow_up("More.")

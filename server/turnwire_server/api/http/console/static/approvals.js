@@ -23,7 +23,7 @@ function callOn(card, given = card.querySelector(".arguments")?.textContent ?? "
 }
 
 export const goneText = (card) =>
-  `${callOn(card)} was answered by someone else, withdrawn or left to expire, so it may have run as it was asked.`;
+  `${callOn(card)} no longer waits. It may have run, with these or other values, or not at all: its run shows which.`;
 
 /** The call that a card's button would send. */
 export const summaryOf = (card) =>
