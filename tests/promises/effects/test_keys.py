@@ -91,6 +91,7 @@ async def test_a_call_that_is_not_settled_holds_its_key_past_the_window(serve):
 
     first = [await client.invoke("wire", {"order": order}, tools=[wire]) for order in (1, 2)]
     clock.advance(61)
+    await client.delete_session(first[0].session_id)
     assert [await invoked(client, wire, {"order": order}) for order in (1, 2)] == ["asks", "asks"]
     await client.resolve_call(first[1].session_id, first[1].pending_calls[0].call_id, "Paid.")
     await client.wait(first[1])

@@ -92,12 +92,12 @@ async def _newest(scope: Scope, marks: Sequence[bytes], earliest: str) -> list[S
 
 
 async def _with_key(scope: Scope, lookup: Lookup, key: Key, marks: KeyMarks, now: float) -> list[StoredEffect]:
-    """Past the window, an effect holds its key while it can still be settled, or in its conversation if in doubt."""
+    """Past the window, an effect holds its key until it is settled, or in its conversation if in doubt."""
     digests = [each.of_values for each in (marks.whole, *marks.of_other_paths)]
     sql = (
         f"SELECT digest, exact_key, {COLUMNS} FROM {_MARKED} AND digest IN ({placeholders(len(digests), after=2)}) "
         f"AND (created_at > $1 OR conversation_id = $2 AND state <> {DONE} "
-        f"OR state IN ({IN_FLIGHT}, {UNKNOWN}) AND arguments_at > 0)"
+        f"OR state IN ({IN_FLIGHT}, {UNKNOWN}))"
     )
     since = max(0.0, now - key.within_seconds)
     if not (rows := await scope.connection.execute(sql, since, scope.conversation_id, *digests)):
