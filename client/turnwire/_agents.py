@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Literal, Unpack
 
 from turnwire import v1 as pb
 from turnwire._commands import new_request_id
-from turnwire._verbs import Verbs
+from turnwire._verbs import Verbs, timestamp
 from turnwire.options import AgentOptions, agent_message
 
 
@@ -80,9 +80,7 @@ class AgentVerbs(Verbs):
 
         Its model calls cost money, until it ends or is cancelled. It needs the scope `read` too.
         """
-        request = pb.RehearseRequest(agent=agent, rated=rated)
-        if since:
-            request.since_time.FromDatetime(since.astimezone(UTC))
+        request = pb.RehearseRequest(agent=agent, rated=rated, since_time=timestamp(since))
         if max_cost_usd is not None:
             request.max_cost_usd = agent_message({"max_cost_usd": max_cost_usd}).budget.max_cost_usd
         report = pb.RehearsalReport()

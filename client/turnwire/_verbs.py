@@ -85,8 +85,8 @@ class Verbs:
             session_id=session_id,
             user_key=user_key,
             state=enum_value(pb.EffectState, "effect_state", state),
-            since_time=_timestamp(since),
-            before_time=_timestamp(before),
+            since_time=timestamp(since),
+            before_time=timestamp(before),
         )
         return self._connection.pages(request, pb.ListEffectsResponse, "effects")
 
@@ -122,10 +122,10 @@ class Verbs:
             user_key=user_key,
             metadata=metadata,
             rated=rated or "",
-            since_time=_timestamp(since),
-            before_time=_timestamp(before),
-            ended_since_time=_timestamp(ended_since),
-            ended_before_time=_timestamp(ended_before),
+            since_time=timestamp(since),
+            before_time=timestamp(before),
+            ended_since_time=timestamp(ended_since),
+            ended_before_time=timestamp(ended_before),
         )
         if stop_reasons is not None and not stop_reasons:
             return _nothing()  # On the wire, no reasons means all of them.
@@ -314,7 +314,7 @@ class Verbs:
         on_progress: Callable[[pb.BacktestProgress], object] | None = None,
     ) -> pb.BacktestReport:
         """Judges stored calls by the `[[tool_rules]]` in a text, and changes nothing. A time with no zone is local."""
-        request = pb.BacktestRulesRequest(draft_toml=draft_toml, agent=agent, since_time=_timestamp(since))
+        request = pb.BacktestRulesRequest(draft_toml=draft_toml, agent=agent, since_time=timestamp(since))
         report = pb.BacktestReport()
         async with aclosing(self._read_once(request)) as frames:
             async for frame in frames:
@@ -361,7 +361,7 @@ async def _nothing() -> AsyncIterator[Any]:
         yield item
 
 
-def _timestamp(time: datetime | None) -> Timestamp | None:
+def timestamp(time: datetime | None) -> Timestamp | None:
     if time is None:
         return None
     stamp = Timestamp()

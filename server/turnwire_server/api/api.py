@@ -3,7 +3,7 @@
 A request may hold 32 MiB and then wait for days, so whatever passes one on lets go of it.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -92,6 +92,15 @@ class Api:
         if self._address_questions:
             self._address_questions(response, caller)
         return response
+
+    async def pages(self, caller: Caller, request: Any) -> AsyncIterator[Any]:
+        """Every page of a list, from the one that the request names. It changes the request's `page_token`."""
+        while True:
+            page = await self.call(caller, request)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     async def screen_only(self, caller: Caller, session: pb.Session, start: pb.Start) -> starts.Screened | None:
         """What hooks and `redact` would make of a chat's start. None if there are none."""

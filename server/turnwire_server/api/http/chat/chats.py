@@ -113,13 +113,8 @@ class Chat:
     async def effect_ids(self) -> set[str]:
         """The conversation's calls that changed something, or may have. A page may not list them, and is sent none."""
         reader = self.caller._replace(scopes=frozenset(["read"]), user_key=None, end_user=None)
-        request, call_ids = pb.ListEffectsRequest(session_id=self.session_id), set[str]()
-        while True:
-            page = await self.api.call(reader, request)
-            call_ids.update(effect.call_id for effect in page.effects)
-            if not page.next_page_token:
-                return call_ids
-            request.page_token = page.next_page_token
+        pages = self.api.pages(reader, pb.ListEffectsRequest(session_id=self.session_id))
+        return {effect.call_id async for page in pages for effect in page.effects}
 
     async def blob(self, session_id: str, blob: pb.Blob) -> bytes:
         pieces = []

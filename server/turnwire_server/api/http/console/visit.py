@@ -1,6 +1,7 @@
 """One request for a page: who asks, what the address says, and the way to the API."""
 
 from collections.abc import Collection
+from datetime import UTC, date, datetime, time, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -30,6 +31,7 @@ class Visit:
         self.caller = caller
         self.path = request.path_params
         self.call = partial(api.call, caller)
+        self.pages = partial(api.pages, caller)
         self.stream = partial(api.stream, caller)
         self._query = dict(request.query_params)
 
@@ -51,6 +53,21 @@ class Visit:
         if (text := self.text(name, default)) not in (default, *choices):
             raise invalid(name, f"choose one of: {', '.join(choices)}")
         return text
+
+    def days(self) -> tuple[datetime | None, datetime | None]:
+        """When the day `from` begins and the day `through` ends, in UTC."""
+        since, before = self._midnight("from", 0), self._midnight("through", 1)
+        if since and before and since >= before:
+            raise invalid("through", "it is before the first day")
+        return since, before
+
+    def _midnight(self, name: str, days_later: int) -> datetime | None:
+        if not (day := self.text(name)):
+            return None
+        try:
+            return datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days_later)
+        except (ValueError, OverflowError):
+            raise invalid(name, "give a day as YYYY-MM-DD") from None
 
     def link(self, **changes: object) -> str:
         """This page's address with some parameters changed. It goes back to the first page of a list."""

@@ -16,12 +16,7 @@ async def agent_list(visit: Visit) -> Page:
 
 
 async def all_agents(visit: Visit) -> list[pb.AgentSummary]:
-    listed = await visit.call(pb.ListAgentsRequest())
-    agents = list(listed.agents)
-    while listed.next_page_token:
-        listed = await visit.call(pb.ListAgentsRequest(page_token=listed.next_page_token))
-        agents += listed.agents
-    return agents
+    return [agent async for page in visit.pages(pb.ListAgentsRequest()) for agent in page.agents]
 
 
 async def versions(visit: Visit) -> Page:
@@ -61,10 +56,4 @@ async def versions(visit: Visit) -> Page:
 
 async def _usage_by_version(visit: Visit) -> dict[str, pb.UsageRow]:
     request = pb.GetUsageRequest(group_by=pb.USAGE_GROUPING_AGENT_VERSION, page_size=1000)
-    rows: dict[str, pb.UsageRow] = {}
-    while True:
-        page: pb.GetUsageResponse = await visit.call(request)
-        rows |= {row.key: row for row in page.rows}
-        if not page.next_page_token:
-            return rows
-        request.page_token = page.next_page_token
+    return {row.key: row async for page in visit.pages(request) for row in page.rows}

@@ -4,12 +4,10 @@ import json
 import re
 from copy import copy
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time, timedelta
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.console.visit import PAGE_SIZE, Page, Visit
 from turnwire_server.session.arguments import MAX_KEY_PARTS
-from turnwire_server.util.errors import invalid
 from turnwire_server.util.wording import word
 
 EFFECTS_READ = 1000
@@ -54,14 +52,11 @@ def _chosen_effects(visit: Visit) -> pb.ListEffectsRequest:
         tool_name=visit.text("tool"), user_key=visit.text("user"), page_size=PAGE_SIZE, page_token=visit.text("page")
     )
     request.state = STATES.get(visit.choice("state", STATES), pb.EFFECT_STATE_UNSPECIFIED)
-    for name, bound, days_later in (("from", request.since_time, 0), ("through", request.before_time, 1)):
-        if day := visit.text(name):
-            try:
-                bound.FromDatetime(datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days_later))
-            except (ValueError, OverflowError):
-                raise invalid(name, "give a day as YYYY-MM-DD") from None
-    if request.HasField("before_time") and request.before_time.seconds <= request.since_time.seconds:
-        raise invalid("through", "it is before the first day")
+    since, before = visit.days()
+    if since:
+        request.since_time.FromDatetime(since)
+    if before:
+        request.before_time.FromDatetime(before)
     return request
 
 

@@ -1,6 +1,6 @@
 """The list of runs, one run's timeline, and the request that a step sent to its model."""
 
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, datetime, timedelta
 
 from turnwire import v1 as pb
 from turnwire_server.api.http.console.pages.inbox import Waiting
@@ -63,21 +63,10 @@ def _chosen_runs(visit: Visit) -> pb.ListRunsRequest:
 def _chosen_time(visit: Visit) -> tuple[datetime | None, datetime | None]:
     """Days take the place of a period."""
     period = visit.choice("time", PERIODS)
-    since, before = _midnight(visit, "from", 0), _midnight(visit, "through", 1)
-    if since and before and since >= before:
-        raise invalid("through", "it is before the first day")
+    since, before = visit.days()
     if period and not (since or before):
         since = datetime.now(UTC) - PERIODS[period]
     return since, before
-
-
-def _midnight(visit: Visit, name: str, days_later: int) -> datetime | None:
-    if not (day := visit.text(name)):
-        return None
-    try:
-        return datetime.combine(date.fromisoformat(day), time(), UTC) + timedelta(days_later)
-    except (ValueError, OverflowError):
-        raise invalid(name, "give a day as YYYY-MM-DD") from None
 
 
 async def run(visit: Visit) -> Page:
